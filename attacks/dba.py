@@ -1,0 +1,17 @@
+"""The distributed backdoor attack."""
+
+import torch
+from torch import Tensor
+
+from attacks.base import Attack, Scene
+
+
+class DBA(Attack):
+    """Each attacker trains on one quarter of the trigger; the whole is scored (Xie et al., 2020)."""
+
+    def mark(self, scene: Scene, images: Tensor) -> Tensor:
+        mask = scene.backdoor.trigger.mask
+        middle_row, middle_column = mask.nonzero().float().mean(0)
+        rows, columns = (torch.arange(side, device=mask.device) for side in mask.shape)
+        quarters = 2 * (rows > middle_row)[:, None] + (columns > middle_column)
+        return torch.where(quarters == scene.rank % 4, super().mark(scene, images), images)

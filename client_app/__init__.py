@@ -1,0 +1,1 @@
+"""The ClientApp: honest or malicious training on one node."""

@@ -1,0 +1,1 @@
+"""Defenses built from the search, judging and purification parts."""

@@ -1,0 +1,34 @@
+"""Both papers in one round."""
+
+from pydantic import Field
+
+from flwr_sepal.defense import Defense, Repair, Round, Verdict, Workbench
+from flwr_sepal.defenses.flsad import FLSAD
+from flwr_sepal.defenses.suda import SuDA
+from flwr_sepal.errors import gathered
+from flwr_sepal.images import Examples
+from flwr_sepal.weights import Weights
+
+
+class SuDAThenFLSAD(Defense):
+    """SuDA judges the updates, and FLSAD purifies the aggregate of those it accepts."""
+
+    suda: SuDA = Field(default_factory=SuDA)
+    """SuDA's options."""
+    flsad: FLSAD = Field(default_factory=FLSAD)
+    """FLSAD's options."""
+
+    def prepare(self, bench: Workbench) -> None:
+        with gathered() as problems:
+            for part in (self.suda, self.flsad):
+                with problems.catch():
+                    part.prepare(bench)
+
+    def surrogate(self) -> Examples | None:
+        return self.suda.surrogate()
+
+    def judge(self, round: Round) -> list[Verdict]:
+        return self.suda.judge(round)
+
+    def purify(self, round: Round, aggregate: Weights) -> Repair:
+        return self.flsad.purify(round, aggregate)

@@ -1,0 +1,113 @@
+"""Read settings from YAML files and KEY=VALUE pairs."""
+
+from collections.abc import Hashable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from flwr_sepal.errors import SetupError
+from flwr_sepal.options import kebab
+
+FORMAT_KEY, FORMAT_VERSION = "format-version", 1
+"""Every stored file carries this version."""
+
+LARGEST_FILE = 1 << 20
+
+
+class _Loader(yaml.SafeLoader):
+    """Refuses a key given twice, and reads numbers as people mean them: 010 is ten."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
+        seen = set()
+        for key, _ in node.value:
+            name = kebab(str(key.value))
+            if name in seen:
+                raise yaml.MarkedYAMLError(None, None, f"{name} is given twice", key.start_mark)
+            seen.add(name)
+        return super().construct_mapping(node, deep)
+
+    def construct_decimal(self, node: yaml.ScalarNode) -> int | str:
+        try:
+            return int(node.value)
+        except ValueError:
+            return str(node.value)
+
+
+_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_decimal)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
+
+
+def parse_yaml(text: str | bytes, source: str = "the value") -> Any:
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f" at line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise SetupError(f"{source} is not valid YAML{line}: {error.problem}") from None
+    except yaml.YAMLError as error:
+        raise SetupError(f"{source} is not text in UTF-8; save it as such") from error
+
+
+def hyphenate(value: Any) -> Any:
+    """Spell the keys of nested mappings with hyphens."""
+    if not isinstance(value, Mapping):
+        return value
+    return {kebab(str(key)): hyphenate(inner) for key, inner in value.items()}
+
+
+def check_format(version: object, source: Path) -> None:
+    if version != FORMAT_VERSION:
+        raise SetupError(f"{source} has format version {version}; upgrade Sepal to read it")
+
+
+def read_mapping(path: Path) -> dict[str, Any]:
+    """Read an experiment or sweep file."""
+    try:
+        if path.stat().st_size > LARGEST_FILE:
+            raise SetupError(f"{path} is over the limit of 1 MiB for a settings file")
+        content = parse_yaml(path.read_bytes(), str(path))
+    except OSError as error:
+        raise SetupError(f"cannot read {path}: {error.strerror}") from error
+    if not isinstance(content, dict | None):
+        raise SetupError(f"{path} must hold lines of the form 'key: value'")
+    values: dict[str, Any] = hyphenate(content or {})
+    check_format(values.pop(FORMAT_KEY, FORMAT_VERSION), path)
+    return values
+
+
+def parse_pairs(pairs: Iterable[str]) -> dict[str, Any]:
+    """Read KEY=VALUE arguments. A dotted key such as ``defense-options.steps`` nests."""
+    values: dict[str, Any] = {}
+    for pair in pairs:
+        key, equals, text = pair.partition("=")
+        if not equals:
+            raise SetupError(f"{pair!r} is not of the form KEY=VALUE")
+        # Anything else stays text, so that a path may hold '#' or ': '; the schema converts it.
+        value = parse_yaml(text, key) if text.startswith(("[", "{", '"', "'")) else text
+        for part in reversed(key.strip().split(".")):
+            value = {part: value}
+        values = merge(values, hyphenate(value))
+    return values
+
+
+def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """Lay changes over settings. Choosing another defense or attack drops the old one's options."""
+    merged = dict(base)
+    for kind in ("defense", "attack"):
+        if kind in base and changes.get(kind, base[kind]) != base[kind]:
+            merged.pop(f"{kind}-options", None)
+    for key, value in changes.items():
+        old = merged.get(key)
+        nested = isinstance(old, Mapping) and isinstance(value, Mapping)
+        merged[key] = merge(old, value) if nested else value  # type: ignore[arg-type]
+    return merged
+
+
+def anchor_paths(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+    """Make the paths among settings absolute, since the app runs in another directory."""
+    anchored = dict(values)
+    for key in ("dataset", "data-dir", "out"):
+        text = values.get(key)
+        if isinstance(text, str) and text and (key != "dataset" or text.lower().endswith(".npz")):
+            anchored[key] = str((folder / Path(text).expanduser()).resolve())
+    return anchored

@@ -1,0 +1,1 @@
+"""The layer that speaks Flower's Message API."""

@@ -1,0 +1,14 @@
+"""Move weights between torch and Flower's records."""
+
+import torch
+from flwr.app import Array, ArrayRecord
+
+from flwr_sepal.weights import Weights
+
+
+def to_weights(record: ArrayRecord) -> Weights:
+    return {key: torch.from_numpy(array.numpy()) for key, array in record.items()}
+
+
+def to_record(weights: Weights) -> ArrayRecord:
+    return ArrayRecord({key: Array(value.contiguous()) for key, value in weights.items()})

@@ -1,0 +1,1 @@
+"""Tests that turn measurements into verdicts."""

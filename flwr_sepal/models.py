@@ -1,0 +1,79 @@
+"""The built-in classifiers, for any image shape and class count."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from torch import Tensor, nn
+
+from flwr_sepal.images import Shape
+
+
+def _convolution(inputs: int, outputs: int, stride: int = 1, size: int = 3) -> list[nn.Module]:
+    return [
+        nn.Conv2d(inputs, outputs, size, stride, padding=size // 2, bias=False),
+        nn.BatchNorm2d(outputs),
+    ]
+
+
+def cnn(shape: Shape, classes: int) -> nn.Module:
+    """Three stride-2 convolution blocks and one hidden dense layer."""
+    channels, height, width = shape
+    layers: list[nn.Module] = []
+    for outputs in (16, 32, 64):
+        layers += [*_convolution(channels, outputs, stride=2), nn.ReLU(inplace=True)]
+        channels, height, width = outputs, (height + 1) // 2, (width + 1) // 2
+    dense = [nn.Linear(channels * height * width, 96), nn.ReLU(), nn.Linear(96, classes)]
+    return nn.Sequential(*layers, nn.Flatten(), *dense)
+
+
+class _Residual(nn.Module):
+    def __init__(self, inputs: int, outputs: int, stride: int) -> None:
+        super().__init__()
+        self.body = nn.Sequential(
+            *_convolution(inputs, outputs, stride),
+            nn.ReLU(inplace=True),
+            *_convolution(outputs, outputs),
+        )
+        self.shortcut = nn.Sequential(
+            *(_convolution(inputs, outputs, stride, size=1) if stride > 1 else [])
+        )
+
+    def forward(self, images: Tensor) -> Tensor:
+        return nn.functional.relu(self.body(images) + self.shortcut(images))
+
+
+def resnet(depths: Sequence[int], shape: Shape, classes: int) -> nn.Module:
+    """ResNet (He et al., 2016) with the 3x3 stem that small images call for."""
+    layers = [*_convolution(shape[0], 64), nn.ReLU(inplace=True)]
+    channels = 64
+    for stage, depth in enumerate(depths):
+        for _ in range(depth):
+            outputs = 64 << stage
+            layers.append(_Residual(channels, outputs, stride=outputs // channels))
+            channels = outputs
+    head = [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(channels, classes)]
+    return nn.Sequential(*layers, *head)
+
+
+def vgg(stages: Sequence[Sequence[int]], shape: Shape, classes: int) -> nn.Module:
+    """VGG (Simonyan and Zisserman, 2014) with BatchNorm and three dense layers."""
+    layers: list[nn.Module] = []
+    channels = shape[0]
+    for stage in stages:
+        for outputs in stage:
+            layers += [*_convolution(channels, outputs), nn.ReLU(inplace=True)]
+            channels = outputs
+        layers.append(nn.MaxPool2d(2, ceil_mode=True))
+    layers += [nn.AdaptiveAvgPool2d(1), nn.Flatten()]
+    hidden = [nn.Linear(channels, 512), nn.ReLU(), nn.Linear(512, 512), nn.ReLU()]
+    return nn.Sequential(*layers, *hidden, nn.Linear(512, classes))
+
+
+MODELS: dict[str, Callable[[Shape, int], nn.Module]] = {
+    "cnn": cnn,
+    "resnet10": partial(resnet, (1, 1, 1, 1)),
+    "resnet18": partial(resnet, (2, 2, 2, 2)),
+    "resnet34": partial(resnet, (3, 4, 6, 3)),
+    "vgg9": partial(vgg, ((32, 64), (128, 128), (256, 256))),
+    "vgg19": partial(vgg, ((64,) * 2, (128,) * 2, (256,) * 4, (512,) * 4, (512,) * 4)),
+}

@@ -1,0 +1,1 @@
+"""Ways to recover a trigger from a model."""

@@ -1,0 +1,1 @@
+"""The ServerApp: settings, then a strategy, then rounds, then a run folder."""

@@ -1,0 +1,37 @@
+"""Krum and Multi-Krum (Blanchard et al., 2017), by Flower's own selection rule."""
+
+from flwr.app import RecordDict
+from flwr.serverapp.strategy.multikrum import select_multikrum
+
+from flwr_sepal.defense import Defense, Round, Verdict
+from flwr_sepal.flower.arrays import to_record
+from flwr_sepal.options import Fraction
+
+
+class Krum(Defense):
+    """Keep the update with the least squared distance to its n - f - 2 nearest neighbours."""
+
+    tolerated_share: Fraction = 0.3
+    """f over n: an assumption, never the true count. SuDA's paper uses 6 of 20."""
+
+    def kept(self, updates: int) -> int:
+        return 1
+
+    def judge(self, round: Round) -> list[Verdict]:
+        count = len(round.updates)
+        contents = [RecordDict({"arrays": to_record({"change": c.double()})}) for c in round.changes]
+        chosen = select_multikrum(contents, int(self.tolerated_share * count), self.kept(count))
+        return [
+            Verdict.unless(all(content is not each for each in chosen), "far from other updates")
+            for content in contents
+        ]
+
+
+class MultiKrum(Krum):
+    """Average the several updates that Krum scores best."""
+
+    kept_share: Fraction = 0.4
+    """m over n. SuDA's paper uses 8 of 20."""
+
+    def kept(self, updates: int) -> int:
+        return max(1, round(self.kept_share * updates))
