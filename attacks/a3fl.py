@@ -14,7 +14,7 @@ from flwr_sepal.weights import flatten, parameter_keys
 
 
 class A3FL(Attack):
-    """Tune the trigger to survive a global model that was trained to unlearn it (Zhang et al., 2023)."""
+    """Tune the trigger to survive a model that was trained to unlearn it (Zhang et al., 2023)."""
 
     cycles: PositiveInt = 2
     """How often a round alternates between unlearning and tuning."""

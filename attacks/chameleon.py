@@ -23,7 +23,9 @@ class Chameleon(Attack):
     def train(self, scene: Scene) -> None:
         def contrast(model: nn.Module, images: Tensor, labels: Tensor) -> Tensor:
             batch, _ = self.poison(scene, Examples(images, labels))
-            emphasis = torch.where(batch.labels == scene.backdoor.wanted(labels), self.target_weight, 1)
+            emphasis = torch.where(
+                batch.labels == scene.backdoor.wanted(labels), self.target_weight, 1
+            )
             _, features = outputs_and_features(model, batch.images)
             return alignment(features, batch.labels, emphasis=emphasis)
 

@@ -7,7 +7,7 @@ from attacks.base import Attack, Scene
 
 
 class DBA(Attack):
-    """Each attacker trains on one quarter of the trigger; the whole is scored (Xie et al., 2020)."""
+    """Each attacker trains on a quarter of the trigger; the whole is scored (Xie et al., 2020)."""
 
     def mark(self, scene: Scene, images: Tensor) -> Tensor:
         mask = scene.backdoor.trigger.mask

@@ -42,7 +42,11 @@ class Recipe:
         parameters = [p for p in model.train().parameters() if p.requires_grad]
         anchors = [(p, p.detach().clone()) for p in parameters if self.proximal_mu]
         optimizer = torch.optim.SGD(
-            parameters, self.learning_rate, self.momentum, weight_decay=self.weight_decay, fused=True
+            parameters,
+            self.learning_rate,
+            self.momentum,
+            weight_decay=self.weight_decay,
+            fused=True,
         )
         for _ in range(self.epochs):
             for batch in data.batches(self.batch_size):

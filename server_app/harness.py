@@ -46,7 +46,10 @@ class Harness(ExchangeGrid):
         attackers = [name for name, member in self._members.items() if member.rank is not None]
         honest = [name for name in self._members if name not in attackers]
         if settings.participation != "random" and self._attacking and attackers:
-            self._available = [random.choice(attackers), *random.sample(honest, settings.sampled - 1)]
+            self._available = [
+                random.choice(attackers),
+                *random.sample(honest, settings.sampled - 1),
+            ]
         elif settings.participation == "fixed":
             self._available = honest
 
@@ -66,7 +69,9 @@ class Harness(ExchangeGrid):
         share = sum(self.role(member.name) == "attacker" for member in outgoing) / len(outgoing)
         dropped = {m for m in outgoing if self.settings.defense == "oracle" and m.rank is not None}
         # A dropped attacker need not train at all, unless its trigger learns from doing so.
-        asked = {m.address: m for m in outgoing if m not in dropped or self.campaign.learns_triggers}
+        asked = {
+            m.address: m for m in outgoing if m not in dropped or self.campaign.learns_triggers
+        }
         briefed = [self._brief(member, outgoing[member], share) for member in asked.values()]
         replies = {
             asked[reply.metadata.src_node_id]: reply
@@ -77,13 +82,18 @@ class Harness(ExchangeGrid):
         self._debrief({m: reply.content for m, reply in replies.items() if reply.has_content()})
         # Answering the strategy's own message puts the node's lasting name on the reply.
         return [
-            Message(reply.content if reply.has_content() else reply.error, reply_to=outgoing[member])  # type: ignore[call-overload]
+            Message(
+                reply.content if reply.has_content() else reply.error, reply_to=outgoing[member]
+            )  # type: ignore[call-overload]
             for member, reply in replies.items()
             if member not in dropped
         ]
 
     def _brief(self, member: Member, message: Message, share: float) -> Message:
-        briefing: dict[str, Any] = {"clients": self.settings.nodes, "attackers": self.settings.malicious}
+        briefing: dict[str, Any] = {
+            "clients": self.settings.nodes,
+            "attackers": self.settings.malicious,
+        }
         content = RecordDict(dict(message.content))
         if self._attacking and member.rank is not None:
             briefing |= {"rank": member.rank, "share": share}

@@ -42,7 +42,10 @@ def _conflicts(settings: Settings) -> Iterator[tuple[set[str], str]]:
     """Yield each impossible combination, with the keys that must be valid for it to be one."""
     nodes, sampled, attackers = settings.nodes, settings.sampled, settings.malicious
     if sampled > nodes:
-        yield {"clients"}, f"per-round={sampled} exceeds the {nodes} clients; lower it or add clients"
+        yield (
+            {"clients"},
+            f"per-round={sampled} exceeds the {nodes} clients; lower it or add clients",
+        )
     if attackers > nodes:
         yield (
             {"clients"},

@@ -21,7 +21,9 @@ def spread(examples: Examples, count: int) -> Examples:
     return examples[torch.arange(count) * len(examples) // count]
 
 
-def score(classifier: Classifier, test: Examples, backdoors: Sequence[Backdoor]) -> dict[str, float]:
+def score(
+    classifier: Classifier, test: Examples, backdoors: Sequence[Backdoor]
+) -> dict[str, float]:
     """Return the three percentages. With several backdoors, the most successful one counts."""
     main = classifier.accuracy(test)
     test = test if len(backdoors) == 1 else spread(test, _PER_TRIGGER)
@@ -33,8 +35,10 @@ def score(classifier: Classifier, test: Examples, backdoors: Sequence[Backdoor])
     }
 
 
-def _under_trigger(classifier: Classifier, test: Examples, backdoor: Backdoor) -> tuple[float, float]:
-    """Return the shares of triggered images that go where the attacker wants, and that stay right."""
+def _under_trigger(
+    classifier: Classifier, test: Examples, backdoor: Backdoor
+) -> tuple[float, float]:
+    """Return the shares of triggered images that obey the attacker, and that stay right."""
     predicted = torch.cat([classifier.predict(backdoor.trigger(x)) for x in test.images.split(256)])
     wanted = backdoor.wanted(test.labels)
     victims = wanted != test.labels

@@ -57,7 +57,9 @@ class Baffle(Defense):
             votes = self._poll(round, aggregate)
         evidence = {"validators": len(votes), "votes-against": sum(votes)}
         if votes and sum(votes) >= self.quorum * len(votes):
-            return Repair(None, {**evidence, "refused": "a quorum of nodes voted against the model"})
+            return Repair(
+                None, {**evidence, "refused": "a quorum of nodes voted against the model"}
+            )
         history = [*self._accepted.items(), (str(round.number), aggregate)]
         self._accepted = dict(history[-self.look_back - 1 :])
         return Repair(aggregate, evidence)
@@ -67,7 +69,9 @@ class Baffle(Defense):
         nodes, models = round.federation.nodes(), {}
         for index in torch.randperm(len(nodes))[: self.validators].tolist():
             seen = self._seen.pop(nodes[index], set())
-            history = {name: {} if name in seen else model for name, model in self._accepted.items()}
+            history = {
+                name: {} if name in seen else model for name, model in self._accepted.items()
+            }
             models[nodes[index]] = history | {CANDIDATE: candidate}
         answers = round.federation.ask("validate", models)
         self._seen |= {node: set(self._accepted) for node in answers}

@@ -33,6 +33,8 @@ class Contra(FoolsGold):
         count = max(1, min(self.neighbours, len(everyone) - 1))
         alignment = similarity.topk(count).values.mean(1)
         for node, level in zip(nodes, alignment.tolist(), strict=False):
-            moved = self._reputation.get(node, 1.0) + self.step * (-1 if level > self.threshold else 1)
+            moved = self._reputation.get(node, 1.0) + self.step * (
+                -1 if level > self.threshold else 1
+            )
             self._reputation[node] = min(1.0, max(0.0, moved))
         return pardon(similarity, alignment).topk(count).values.mean(1)[: len(nodes)]

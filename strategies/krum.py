@@ -19,7 +19,9 @@ class Krum(Defense):
 
     def judge(self, round: Round) -> list[Verdict]:
         count = len(round.updates)
-        contents = [RecordDict({"arrays": to_record({"change": c.double()})}) for c in round.changes]
+        contents = [
+            RecordDict({"arrays": to_record({"change": c.double()})}) for c in round.changes
+        ]
         chosen = select_multikrum(contents, int(self.tolerated_share * count), self.kept(count))
         return [
             Verdict.unless(all(content is not each for each in chosen), "far from other updates")

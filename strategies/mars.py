@@ -35,7 +35,7 @@ def split_in_two(energies: Values) -> tuple[NDArray[np.bool_], float]:
 
 
 class MARS(Defense):
-    """Cluster models by the largest Lipschitz constants of their channels; drop the higher group."""
+    """Cluster models by their channels' largest Lipschitz constants; drop the higher group."""
 
     top_share: Fraction = 0.05
     """Kappa, the share of each layer's channels that count."""
@@ -58,7 +58,7 @@ class MARS(Defense):
             raise SetupError("MARS reads convolution filters, and this model has none")
 
     def energy(self, weights: Weights) -> Values:
-        """Return the top singular values of the strongest BatchNorm-scaled filters of each layer."""
+        """Return the top singular values of each layer's strongest BatchNorm-scaled filters."""
         strongest = []
         for convolution, norm in self._layers:
             values = torch.linalg.matrix_norm(weights[f"{convolution}.weight"].flatten(2), ord=2)

@@ -7,7 +7,7 @@ from flwr_sepal.defense import Defense, Round, Verdict
 
 
 class RFA(Defense):
-    """Weight the updates so that their mean is the geometric median, by smoothed Weiszfeld steps."""
+    """Weight updates so that their mean is the geometric median, by smoothed Weiszfeld steps."""
 
     steps: PositiveInt = 4
     """Weiszfeld iterations."""

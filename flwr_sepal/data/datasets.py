@@ -97,7 +97,10 @@ def _assemble(arrays: Arrays) -> Dataset:
     images = [_as_images("x_train", x_train), _as_images("x_test", x_test)]
     if images[0].shape[1:] != images[1].shape[1:]:
         raise SetupError(f"dataset: x_train is {x_train.shape} but x_test is {x_test.shape}")
-    labels = [_as_labels("y_train", y_train, len(x_train)), _as_labels("y_test", y_test, len(x_test))]
+    labels = [
+        _as_labels("y_train", y_train, len(x_train)),
+        _as_labels("y_test", y_test, len(x_test)),
+    ]
     classes = np.unique(np.concatenate(labels))
     if not 2 <= len(classes) <= MOST_CLASSES:
         raise SetupError(f"dataset: {len(classes)} classes; 2 to {MOST_CLASSES} are supported")
@@ -120,7 +123,9 @@ def _as_images(key: str, images: NDArray[Any]) -> NDArray[np.uint8]:
             "(images, height, width), with or without an axis of 1 or 3 channels first or last"
         )
     if not len(images) or not all(4 <= side <= LARGEST_SIDE for side in images.shape[2:]):
-        raise SetupError(f"dataset: {key} must hold images with sides of 4 to {LARGEST_SIDE} pixels")
+        raise SetupError(
+            f"dataset: {key} must hold images with sides of 4 to {LARGEST_SIDE} pixels"
+        )
     if images.dtype != np.uint8:
         low, high = images.min(), images.max()
         whole = bool((images % 1 == 0).all())
@@ -135,7 +140,9 @@ def _as_images(key: str, images: NDArray[Any]) -> NDArray[np.uint8]:
 
 def _as_labels(key: str, labels: NDArray[Any], count: int) -> NDArray[Any]:
     if labels.shape not in ((count,), (count, 1)):
-        raise SetupError(f"dataset: {key} is {labels.shape}, not one label for each of {count} images")
+        raise SetupError(
+            f"dataset: {key} is {labels.shape}, not one label for each of {count} images"
+        )
     if labels.dtype.kind == "f" and not (labels % 1 == 0).all():
         raise SetupError(f"dataset: {key} holds labels that are not whole numbers")
     return labels.ravel()

@@ -38,13 +38,13 @@ class FLSAD(Defense):
     """Generator steps for every label, each round."""
     suspects: PositiveInt = 2
     """How many labels, those that have been cheapest to force, get more steps and are unlearned."""
-    cycles: PositiveInt = 3
+    cycles: PositiveInt = 8
     """How often a round alternates between recovery and distillation."""
-    recovery_steps: PositiveInt = 8
+    recovery_steps: PositiveInt = 5
     """Generator steps for each suspect in a cycle."""
-    distillation_steps: PositiveInt = 15
+    distillation_steps: PositiveInt = 12
     """Training steps in a cycle."""
-    learning_rate: PositiveFloat = 0.005
+    learning_rate: PositiveFloat = 0.015
     """Of the distillation."""
     stamped_share: Fraction = 0.4
     """The part of each distillation batch that carries a recovered trigger."""
@@ -65,9 +65,9 @@ class FLSAD(Defense):
                 )
             self._clean = bench.require_clean_data("FLSAD")
         self._generators = [
-            TriggerGenerators(label, classifier.shape, self.thresholds, self.entropy_weight, self.size_weight).to(
-                classifier.device
-            )
+            TriggerGenerators(
+                label, classifier.shape, self.thresholds, self.entropy_weight, self.size_weight
+            ).to(classifier.device)
             for label in range(classifier.classes if self.recovery else 0)
         ]
 
@@ -92,5 +92,8 @@ class FLSAD(Defense):
                 stamped_share=self.stamped_share,
                 attention_weight=self.attention_weight,
             )
-        evidence = {"trigger-costs": list(self._costs.values()), "suspects": [generator.label for generator in suspects]}
+        evidence = {
+            "trigger-costs": list(self._costs.values()),
+            "suspects": [generator.label for generator in suspects],
+        }
         return Repair(snapshot(classifier.model), evidence)  # type: ignore[arg-type]

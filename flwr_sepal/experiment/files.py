@@ -1,6 +1,6 @@
 """Read settings from YAML files and KEY=VALUE pairs."""
 
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -84,10 +84,14 @@ def parse_pairs(pairs: Iterable[str]) -> dict[str, Any]:
             raise SetupError(f"{pair!r} is not of the form KEY=VALUE")
         # Anything else stays text, so that a path may hold '#' or ': '; the schema converts it.
         value = parse_yaml(text, key) if text.startswith(("[", "{", '"', "'")) else text
-        for part in reversed(key.strip().split(".")):
-            value = {part: value}
-        values = merge(values, hyphenate(value))
+        values = merge(values, hyphenate(nest(key.strip(), value)))
     return values
+
+
+def nest(key: str, value: Any) -> dict[str, Any]:
+    """Turn a dotted key and its value into nested mappings."""
+    outer, dot, rest = key.partition(".")
+    return {outer: nest(rest, value) if dot else value}
 
 
 def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
@@ -111,3 +115,12 @@ def anchor_paths(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
         if isinstance(text, str) and text and (key != "dataset" or text.lower().endswith(".npz")):
             anchored[key] = str((folder / Path(text).expanduser()).resolve())
     return anchored
+
+
+def read_experiment(arguments: Sequence[str]) -> dict[str, Any]:
+    """Read an optional file and then KEY=VALUE pairs. A file's paths start at its own folder."""
+    values: dict[str, Any] = {}
+    if arguments and ("=" not in arguments[0] or Path(arguments[0]).is_file()):
+        path, arguments = Path(arguments[0]), arguments[1:]
+        values = anchor_paths(read_mapping(path), path.parent)
+    return merge(values, anchor_paths(parse_pairs(arguments), Path.cwd()))

@@ -78,10 +78,10 @@ class RunFolder:
         draft.write_bytes(_json(summary, indent=1))
         draft.replace(self.path / "summary.json")
 
-    def rounds(self) -> list[Row]:
+    def rounds(self, start: int = 0) -> list[Row]:
         """Return the rounds that are written in full so far."""
         path = self.path / "rounds.jsonl"
-        lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
+        lines = path.read_bytes().split(b"\n")[start:-1] if path.exists() else []
         return [json.loads(line) for line in lines]
 
     def summary(self) -> Row | None:

@@ -120,7 +120,9 @@ class Settings(Options):
             return cls.model_validate(values), {}
         except ValidationError as error:
             problems = cls.explain(error)
-        return cls.model_validate({k: v for k, v in values.items() if kebab(k) not in problems}), problems
+        return cls.model_validate(
+            {k: v for k, v in values.items() if kebab(k) not in problems}
+        ), problems
 
     def on_nodes(self, nodes: int) -> Self:
         """Fit the settings to the nodes that there are."""

@@ -15,7 +15,7 @@ _CLIENT_APP_RAISED = 2
 
 
 class ExchangeGrid(Grid):
-    """A Grid with only the two calls that strategies make: list the nodes, and exchange messages."""
+    """A Grid with only the calls that strategies make: list the nodes, and exchange messages."""
 
     def _unsupported(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError("this Grid offers only get_node_ids and send_and_receive")

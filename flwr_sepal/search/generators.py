@@ -13,8 +13,6 @@ from torch.nn import functional
 
 from flwr_sepal.images import Examples, Shape, stamp
 
-import os
-GROW=int(os.environ.get('GROW',0))
 _NOISE = 16
 _WIDTH = 32
 _BIAS_RATE, _WEIGHT_RATE = 0.5, 0.005
@@ -58,7 +56,12 @@ class TriggerGenerators(nn.Module):
     thresholds: Tensor
 
     def __init__(
-        self, label: int, shape: Shape, thresholds: Sequence[float], entropy_weight: float, size_weight: float
+        self,
+        label: int,
+        shape: Shape,
+        thresholds: Sequence[float],
+        entropy_weight: float,
+        size_weight: float,
     ) -> None:
         super().__init__()
         self.label, self.shape = label, shape
@@ -138,6 +141,4 @@ class TriggerGenerators(nn.Module):
         rows = torch.arange(len(images), device=images.device)
         picked = torch.randint_like(rows, len(self.thresholds))
         patterns = self._patterns(self._noise(len(images)))[picked, rows]
-        masks = self.masks[picked, 0]
-        if GROW: masks = torch.where(torch.rand(len(images),1,1,1)<.5,masks,functional.max_pool2d(masks,3,1,1))
-        return stamp(images, masks, patterns)
+        return stamp(images, self.masks[picked, 0], patterns)

@@ -105,7 +105,10 @@ def recover_masks(
         if not len(active):
             break
         now = MaskTriggers(
-            start.labels[active], masks[active].sigmoid(), patterns[active].sigmoid(), gammas[active]
+            start.labels[active],
+            masks[active].sigmoid(),
+            patterns[active].sigmoid(),
+            gammas[active],
         )
         batch = images[torch.randperm(len(images))[:batch_size]]
         stamped = stamp(batch, now.masks[:, None], now.patterns[:, None])

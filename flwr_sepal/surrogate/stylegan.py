@@ -65,7 +65,9 @@ class StyleGAN2:
             if image is not None:
                 features = _double(features)
             for convolution in convolutions:
-                features = _activate(convolution(features, styles) + torch.randn(features.shape[2:]))
+                features = _activate(
+                    convolution(features, styles) + torch.randn(features.shape[2:])
+                )
             layer = to_image(features, styles)
             image = layer if image is None else _double(image) + layer
         assert image is not None

@@ -1,0 +1,97 @@
+"""The `sepal` command. Exit status: 0 done, 1 a run failed, 2 wrong input, 130 interrupted."""
+
+import signal
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from flwr_sepal.errors import RunError, SetupError
+
+app = typer.Typer(
+    help="Run federations under backdoor attack, with and without defenses.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+
+@app.command()
+def run(
+    arguments: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[EXPERIMENT.yaml] [KEY=VALUE]...", help="Pairs override the file."),
+    ] = None,
+    out: Annotated[Path | None, typer.Option(help="The run folder; a new one in runs/.")] = None,
+) -> None:
+    """Run one federation on Flower and write its run folder."""
+    from flwr_sepal.experiment.app import check
+    from flwr_sepal.experiment.files import read_experiment
+    from flwr_sepal.experiment.folder import RunFolder
+    from flwr_sepal.experiment.launch import launch
+
+    values = read_experiment(arguments or [])
+    folder = RunFolder.unused(str(out or values.get("out") or ""))
+    checked = check([values | {"out": str(folder.path)}], with_data=True)
+    settings = checked.only()
+    typer.echo(
+        f"{settings.defense} against {settings.attack}: {settings.nodes} clients, "
+        f"{settings.malicious} malicious, {settings.sampled} a round. Starting Flower."
+    )
+    summary = launch(settings, gpus=checked.gpus, show=typer.echo)
+    typer.echo(
+        f"MA {summary['main_accuracy']:.1f}, ASR {summary['attack_success_rate']:.1f} "
+        f"(mean of the last rounds). The run is in {folder.path}"
+    )
+
+
+@app.command()
+def sweep(
+    source: Annotated[
+        str, typer.Argument(metavar="FILE.yaml|NAME", help="A file or shipped sweep.")
+    ],
+    pairs: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[KEY=VALUE]...", help="Change a setting, an axis or the seeds."),
+    ] = None,
+    out: Annotated[Path, typer.Option(help="Where runs and tables go.")] = Path("runs/sweeps"),
+    jobs: Annotated[int, typer.Option(min=1, help="Runs at a time.")] = 1,
+    check: Annotated[bool, typer.Option("--check", help="Validate, and run nothing.")] = False,
+    in_process: Annotated[
+        bool, typer.Option("--in-process", help="For benchmarks: the same results without Ray.")
+    ] = False,
+) -> None:
+    """Run a grid of settings and seeds, and write Markdown and CSV tables."""
+    from flwr_sepal.experiment.files import parse_pairs
+    from flwr_sepal.experiment.sweep import Sweep
+    from flwr_sepal.experiment.sweeper import Plan
+
+    plan = Plan.of(Sweep.load(source, parse_pairs(pairs or [])))
+    if check:
+        typer.echo(f"{plan.sweep.name} is valid: {len(plan.cells)} cells")
+        return
+    if plan.sweep.needs_gpu and not plan.gpus:
+        typer.echo("This sweep is meant for a GPU, and there is none. Expect days on a CPU.")
+    plan.run(out, typer.echo, jobs=jobs, in_process=in_process)
+    results = plan.results(out)
+    paths = results.write(out)
+    typer.echo(f"\n{results.markdown()}\nWrote {paths[0]} and {paths[1]}")
+    if results.missing:
+        raise RunError(f"{results.missing} cells did not finish; the same command retries them")
+
+
+def main() -> None:
+    for name in ("SIGINT", "SIGTERM", "SIGHUP"):
+        if hasattr(signal, name):
+            signal.signal(getattr(signal, name), _interrupt)
+    try:
+        app()
+    except (SetupError, RunError, OSError) as error:
+        typer.echo(f"sepal: {error}", err=True)
+        sys.exit(2 if isinstance(error, SetupError) else 1)
+
+
+def _interrupt(number: int, _: object) -> None:
+    signal.signal(number, signal.SIG_IGN)  # a second Ctrl-C must not cut the clean-up short
+    raise KeyboardInterrupt

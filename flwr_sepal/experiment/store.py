@@ -1,0 +1,43 @@
+"""A folder of runs that sweeps share, looked up by their settings."""
+
+import hashlib
+import json
+import re
+import shutil
+from pathlib import Path
+
+from flwr_sepal.experiment.folder import Row, RunFolder
+from flwr_sepal.experiment.settings import Settings
+
+
+class RunStore:
+    def __init__(self, path: Path) -> None:
+        self.path = path.resolve()
+        self._finished = {
+            self._key(Settings.parse(summary["settings"])): (summary, file.stat().st_mtime)
+            for file in sorted(self.path.glob("*/summary.json"), key=lambda f: f.stat().st_mtime)
+            if (summary := RunFolder(file.parent).summary())
+        }
+
+    @staticmethod
+    def _key(settings: Settings) -> str:
+        return json.dumps(settings.portable(), sort_keys=True)
+
+    @staticmethod
+    def _data_changed(settings: Settings) -> float:
+        data = Path(settings.dataset)
+        return data.stat().st_mtime if data.is_absolute() and data.exists() else 0.0
+
+    def find(self, settings: Settings) -> Row | None:
+        """Return the summary of a run with these very settings, unless its data file is newer."""
+        summary, finished = self._finished.get(self._key(settings), (None, 0.0))
+        return summary if finished >= self._data_changed(settings) else None
+
+    def folder_for(self, settings: Settings) -> Path:
+        identity = f"{self._key(settings)}{self._data_changed(settings)}"
+        stem = re.sub(r"[^\w+-]", "-", f"{settings.defense}_{settings.attack}")
+        return self.path / f"{stem}_{hashlib.sha256(identity.encode()).hexdigest()[:10]}"
+
+    def clear_unfinished(self, folder: Path) -> None:
+        if folder.exists() and RunFolder(folder).summary() is None:
+            shutil.rmtree(folder)
