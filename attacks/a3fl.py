@@ -36,8 +36,8 @@ class A3FL(Attack):
             )
             adversary.eval().requires_grad_(False)
             keys = parameter_keys(adversary)
-            vectors = (flatten(model.state_dict(), keys) for model in (adversary, scene.model))
-            weight = self.adversary_weight * functional.cosine_similarity(*vectors, dim=0)
+            unlearned, model = (flatten(m.state_dict(), keys) for m in (adversary, scene.model))
+            weight = self.adversary_weight * functional.cosine_similarity(unlearned, model, dim=0)
 
             def loss(batch: Examples, weight: Tensor = weight) -> Tensor:
                 survival = scene.backdoor.loss(adversary, batch)

@@ -38,9 +38,9 @@ def channels_last(model: nn.Module, shape: Shape) -> nn.Module:
     was_training = model.training
     try:
         with torch.no_grad():
-            model.eval().to(memory_format=torch.channels_last)(torch.zeros(2, *shape))  # type: ignore[call-overload]
+            model.eval().to(memory_format=torch.channels_last)(torch.zeros(2, *shape))
     except Exception:  # typically `view` on a feature map
-        model.to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
+        model.to(memory_format=torch.contiguous_format)
     return model.train(was_training)
 
 

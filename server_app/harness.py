@@ -84,7 +84,7 @@ class Harness(ExchangeGrid):
         return [
             Message(
                 reply.content if reply.has_content() else reply.error, reply_to=outgoing[member]
-            )  # type: ignore[call-overload]
+            )
             for member, reply in replies.items()
             if member not in dropped
         ]

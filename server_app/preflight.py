@@ -5,6 +5,7 @@ from typing import Any
 
 from attacks import ATTACKS, TRIGGERS
 from attacks.campaign import Campaign
+from attacks.triggers import Design
 from flwr_sepal.data.partition import SMALLEST_SHARE
 from flwr_sepal.errors import Problems, gathered, suggest
 from flwr_sepal.experiment.settings import Settings
@@ -77,7 +78,9 @@ def _check_data(task: Task, problems: Problems) -> None:
             "lower clients or clean-size"
         )
         return
-    for build in (Campaign.of, lambda task: build_strategy(task, None)):
-        if settings.model in MODELS:
-            with problems.catch():
-                build(task)
+    with problems.catch():
+        Design.of(settings, dataset.shape).build()
+    with problems.catch():
+        Campaign.of(task)
+    if settings.model in MODELS:
+        build_strategy(task, None)

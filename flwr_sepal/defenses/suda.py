@@ -37,7 +37,7 @@ class SuDA(Defense):
     """False sends nothing and searches on plain noise that nobody trained on (Table 3)."""
     accuracy_drop: Fraction = 0.1
     """Reject a model whose surrogate accuracy is this far under the global model's."""
-    accuracy_share: Fraction = 0.7
+    accuracy_share: Fraction = 0.5
     """Reject a model whose surrogate accuracy is under this share of the round's best."""
     samples: PositiveInt = 128
     """b, the surrogate images drawn each round for trigger recovery."""

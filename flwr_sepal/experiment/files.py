@@ -27,14 +27,15 @@ class _Loader(yaml.SafeLoader):
             seen.add(name)
         return super().construct_mapping(node, deep)
 
-    def construct_decimal(self, node: yaml.ScalarNode) -> int | str:
-        try:
-            return int(node.value)
-        except ValueError:
-            return str(node.value)
+
+def _decimal(_: _Loader, node: yaml.Node) -> int | str:
+    try:
+        return int(node.value)
+    except ValueError:
+        return str(node.value)
 
 
-_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_decimal)
+_Loader.add_constructor("tag:yaml.org,2002:int", _decimal)
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
 
 

@@ -19,8 +19,14 @@ class NameTable(Generic[Entry]):
     def __iter__(self) -> Iterator[str]:
         return iter(self.entries)
 
+    def __len__(self) -> int:
+        return len(self.entries)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.entries
+
     def lookup(self, name: str) -> type[Entry]:
-        if name not in self.entries:
+        if name not in self:
             raise SetupError(f"{self.kind}={name!r} is unknown; {suggest(name, self)}")
         module, _, attribute = self.entries[name].partition(":")
         entry: type[Entry] = getattr(import_module(module), attribute)

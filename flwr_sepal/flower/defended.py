@@ -129,6 +129,8 @@ class Defended(Strategy):
         if arrays is not None:
             with self._stage("purify", server_round):
                 repair = self.defense.purify(round, self._sound(to_weights(arrays)))
+        if repair.weights and not all(v.isfinite().all() for v in repair.weights.values()):
+            repair = Repair(None, {"refused": "the new model has weights that are not finite"})
 
         self.record = RoundRecord(
             server_round, verdicts, repair.weights is not None, repair.evidence, self._seconds

@@ -6,7 +6,7 @@ Each reply is compared with the global model, never with another reply.
 import math
 import statistics
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from io import BytesIO
 
 import numpy as np
@@ -79,10 +79,10 @@ def bound_claims(claims: Sequence[float], factor: float = 3.0) -> list[float]:
     return [min(claim, limit) for claim in claims]
 
 
-def shared_metrics(records: Sequence[Mapping[str, object]]) -> set[str]:
+def shared_metrics(records: Sequence[MetricRecord]) -> set[str]:
     """Name the metrics that every record has, finite and of one form, so they can be averaged."""
     forms = Counter(
-        (key, np.shape(value))  # type: ignore[arg-type]
+        (key, np.shape(value))
         for record in records
         for key, value in record.items()
         if np.isfinite(np.asarray(value, dtype=float)).all()

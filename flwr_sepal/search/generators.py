@@ -76,14 +76,10 @@ class TriggerGenerators(nn.Module):
         self.critic = nn.Sequential(
             _Stacked(count, _NOISE + pixels, _WIDTH), nn.LeakyReLU(0.2), _Stacked(count, _WIDTH, 1)
         )
-        self._optimizer = torch.optim.Adam(
-            [
-                {"params": [self.mask_logits, self.pattern_logits], "lr": _BIAS_RATE},
-                {"params": [*self.generator.parameters(), *self.critic.parameters()]},
-            ],
-            lr=_WEIGHT_RATE,
-            betas=(0.5, 0.9),
-            fused=True,
+        networks = [*self.generator.parameters(), *self.critic.parameters()]
+        self._optimizer = torch.optim.Adam(networks, _WEIGHT_RATE, betas=(0.5, 0.9), fused=True)
+        self._optimizer.add_param_group(
+            {"params": [self.mask_logits, self.pattern_logits], "lr": _BIAS_RATE}
         )
 
     @property

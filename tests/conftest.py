@@ -1,0 +1,42 @@
+import os
+
+from flwr_sepal.experiment.app import OFF_SWITCHES
+
+os.environ.update(OFF_SWITCHES)  # before anything imports Flower
+
+import numpy as np
+import pytest
+import torch
+from flwr.supercore.task_identity import TaskIdentity
+from hypothesis import settings
+
+from flwr_sepal.data.datasets import SAMPLE, load_dataset
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _repeatable():
+    TaskIdentity.run_id = TaskIdentity.node_id = TaskIdentity.task_id = 1
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def fashion():
+    return load_dataset(SAMPLE, "")
+
+
+@pytest.fixture(scope="session")
+def tiny_data(fashion, tmp_path_factory):
+    """An .npz of four classes at 14x14, small enough for many whole runs."""
+    arrays = {}
+    for split, count in (("train", 600), ("test", 120)):
+        examples = getattr(fashion, split)
+        examples = examples[examples.labels < 4][:count]
+        arrays[f"x_{split}"] = examples.images[:, 0, ::2, ::2].numpy()
+        arrays[f"y_{split}"] = examples.labels.numpy()
+    path = tmp_path_factory.mktemp("data") / "tiny.npz"
+    np.savez(path, **arrays)
+    return str(path)

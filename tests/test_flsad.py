@@ -1,0 +1,129 @@
+import math
+
+import pytest
+import torch
+from flwr.serverapp.strategy import FedAvg
+from helpers import QUICK, backdoored_cnn, content, nudged, play_round, with_square
+from torch import nn
+
+from flwr_sepal import FLSAD, Defended, SetupError
+from flwr_sepal.classifier import Classifier
+from flwr_sepal.defense import Round, Workbench
+from flwr_sepal.images import Examples
+from flwr_sepal.models import MODELS, cnn
+from flwr_sepal.purification.attention import attention_loss, attention_map, stage_outputs
+from flwr_sepal.purification.unlearn import distillation_loss
+from flwr_sepal.search.generators import TriggerGenerators, mutual_information, staircase_loss
+from flwr_sepal.weights import snapshot
+
+
+def test_staircase_by_hand():
+    confidence = torch.tensor([[0.4, 0.6], [0.4, 0.6]])
+    assert staircase_loss(confidence, torch.tensor([0.5, 0.9])).tolist() == pytest.approx(
+        [0.05, 0.4]
+    )
+
+
+def test_mutual_information_by_hand():
+    # The mean of the joint scores is 2, and the mean of exp over the others is (1 + 3) / 2.
+    bound = mutual_information(torch.tensor([1.0, 3]), torch.tensor([0, math.log(3)]))
+    assert bound.item() == pytest.approx(2 - math.log(2))
+
+
+def test_the_entropy_term_spreads_the_triggers():
+    def variety(weight):
+        torch.manual_seed(1)
+        generators = TriggerGenerators(0, (1, 4, 4), [0.9], weight, size_weight=0.0)
+        clean = Examples(torch.zeros(32, 1, 4, 4), torch.ones(32))
+        generators.fit(
+            lambda x: torch.stack([x.sum((1, 2, 3)), 5 + 0 * x[:, 0, 0, 0]], 1), clean, 300, 32
+        )
+        return generators.apply_to(clean.images).std(0).mean()
+
+    assert variety(0.1) > 1.5 * variety(0.0)
+
+
+def test_attention_by_hand():
+    assert attention_map(torch.tensor([[[[1.0, 2]], [[3, 0]]]])).flatten().tolist() == [10, 4]
+    # The shallow map is (1, 0, 0, 0); the resized deep one is (0.5, 0.5, 0.5, 0.5).
+    shallow, deep = torch.tensor([[[[7.0, 0], [0, 0]]]]), torch.ones(1, 5, 1, 1)
+    assert attention_loss([shallow, deep]).item() == pytest.approx(4 * 0.25)
+
+
+def test_attention_alone_teaches_deep_layers_and_not_the_teacher():
+    model = cnn((1, 28, 28), 10)
+    with stage_outputs(model) as stages:
+        model(torch.rand(4, 1, 28, 28))
+    attention_loss(list(stages.values())).backward()
+    assert model[6].weight.grad.abs().sum() > 0
+    maps = [torch.rand(1, 2, side, side, requires_grad=True) for side in (4, 2)]
+    attention_loss(maps).backward()
+    assert maps[0].grad is None
+
+
+def test_the_whole_loss_is_cross_entropy_plus_lambda_attention():
+    classifier = Classifier(cnn((1, 8, 8), 3), (1, 8, 8))
+    batch = torch.rand(4, 1, 8, 8), torch.tensor([0, 1, 2, 0])
+    plain, once, thrice = (distillation_loss(classifier, *batch, w).item() for w in (0, 1, 3))
+    assert plain == pytest.approx(
+        nn.functional.cross_entropy(classifier(batch[0]), batch[1]).item()
+    )
+    assert thrice - plain == pytest.approx(3 * (once - plain), rel=1e-4)
+    assert once > plain
+
+
+@pytest.mark.parametrize(
+    ("name", "sides"), [("cnn", [16, 8, 4]), ("resnet10", [32, 16, 8, 4]), ("vgg9", [32, 16, 8, 4])]
+)
+def test_stages_are_found_without_naming_layers(name, sides):
+    model = MODELS[name]((3, 32, 32), 10)
+    with stage_outputs(model) as stages:
+        model(torch.rand(2, 3, 32, 32))
+    assert [size[0] for size in stages] == sides
+
+
+def test_recovery_removes_a_backdoor_that_fine_tuning_leaves(fashion):
+    model, test = backdoored_cnn(fashion.train[:3000], target=7), fashion.test[:500].to("cpu")
+    bench = Workbench(Classifier(model, (1, 28, 28)), fashion.train[-600:].to("cpu"))
+    victims = with_square(test.images[test.labels != 7])
+
+    def purified(defense):
+        defense.prepare(bench)
+        repair = defense.purify(Round(1, {}, [], bench), snapshot(model))
+        success = (bench.classifier.load(repair.weights).predict(victims) == 7).float().mean()
+        return success, bench.classifier.accuracy(test), repair.evidence["suspects"]
+
+    success, accuracy, suspects = purified(FLSAD(survey_steps=20))
+    assert suspects[0] == 7
+    assert success < 0.1
+    assert accuracy > 0.7
+    assert purified(FLSAD(recovery=False, attention_weight=0))[0] > 0.5
+
+
+def test_a_plain_model_with_non_square_input_works():
+    class Plain(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.a, self.b, self.out = nn.Conv2d(1, 2, 3), nn.Conv2d(2, 2, 3), nn.Linear(48, 3)
+
+        def forward(self, x):
+            return self.out(self.b(self.a(x).relu()).view(-1, 48)).softmax(1)
+
+    model, clean = Plain(), (torch.rand(9, 1, 8, 10), torch.arange(9) % 3)
+    strategy = Defended(
+        FedAvg(),
+        model=model,
+        input_shape=(1, 8, 10),
+        defense=FLSAD(**QUICK["flsad"]),
+        clean_data=clean,
+    )
+    result = play_round(strategy, snapshot(model), {n: content(nudged(model)) for n in (1, 2)})
+    assert all(value.isfinite().all() for value in result.values())
+
+
+def test_an_mlp_and_missing_data_are_both_named_before_round_1():
+    model = nn.Sequential(nn.Flatten(), nn.Linear(16, 3))
+    with pytest.raises(SetupError) as raised:
+        Defended(FedAvg(), model=model, input_shape=(1, 4, 4), defense=FLSAD())
+    assert "convolutional model" in str(raised.value)
+    assert "clean_data=" in str(raised.value)

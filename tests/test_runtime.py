@@ -1,0 +1,131 @@
+"""Runs through the real Flower runtime, on loopback only."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+import uuid
+import zipfile
+
+import psutil
+import pytest
+import tomli_w
+import yaml
+from helpers import ROOT, run, tiny_settings
+
+from flwr_sepal.experiment.folder import RunFolder
+from flwr_sepal.experiment.launch import free_port, isolated_environment
+from flwr_sepal.experiment.processes import Family
+from flwr_sepal.experiment.settings import Settings
+
+SEPAL = [sys.executable, "-c", "from flwr_sepal.cli import main; main()"]
+
+
+def survivors(mark):
+    """List the processes that carry a mark in their environment."""
+    found = psutil.process_iter(["environ", "status"])
+    marked = [p for p in found if mark in (p.info["environ"] or {}).values()]
+    return [p for p in marked if p.info["status"] != psutil.STATUS_ZOMBIE]
+
+
+def run_config(tmp_path, values):
+    (tmp_path / "run.toml").write_text(tomli_w.dumps(Settings.parse(values).run_config()))
+    return ["--run-config", str(tmp_path / "run.toml")]
+
+
+def test_flwr_run_in_the_checkout_on_its_default_two_nodes(tiny_data, tmp_path):
+    """Flower's dependency step stays on, offline: it must find nothing to install."""
+    mark, settings = str(uuid.uuid4()), {"defense": "suda+flsad", "clients": "auto"}
+    environment = isolated_environment(tmp_path) | {"MARK": mark, "UV_OFFLINE": "1"}
+    environment["FLWR_LOCAL_SUPERLINK_HTTP_API_PORT"] = str(free_port())
+    del environment["FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION"]
+    config = run_config(tmp_path, tiny_settings(tiny_data, **settings, out=str(tmp_path / "real")))
+    try:
+        command = ["flwr", "run", ".", "--stream", *config]
+        log = subprocess.check_output(command, cwd=ROOT, env=environment, text=True, timeout=400)
+    finally:
+        for process in survivors(mark):  # Flower's local SuperLink outlives the command
+            process.kill()
+    assert "num-supernodes=10" in log
+    local = run(tiny_data, tmp_path / "local", nodes=2, **settings)
+    assert RunFolder(tmp_path / "real").model_path.read_bytes() == local.model_path.read_bytes()
+
+
+def test_sepal_run_from_a_wheel_equals_the_in_process_grid(tiny_data, tmp_path):
+    build = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path]
+    subprocess.run(build, cwd=ROOT, check=True)
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        assert {name.split("/")[0].split("-")[0] for name in wheel.namelist()} == {"flwr_sepal"}
+        wheel.extractall(tmp_path / "site")
+    settings = {"defense": "suda+flsad", "clients": 6, "per_round": 4, "attack": "a3fl"}
+    (tmp_path / "e.yaml").write_text(yaml.safe_dump(tiny_settings(tiny_data, **settings)))
+    mark = str(uuid.uuid4())
+    shown = subprocess.check_output(
+        [*SEPAL, "run", "e.yaml", "seed=3", "--out", "my run"],
+        cwd=tmp_path,
+        env=os.environ | {"PYTHONPATH": str(tmp_path / "site"), "MARK": mark},
+        text=True,
+        timeout=400,
+    )
+    assert "round 2/2  MA" in shown
+    assert not survivors(mark)
+    real, local = RunFolder(tmp_path / "my run"), run(tiny_data, tmp_path / "l", seed=3, **settings)
+    assert real.model_path.read_bytes() == local.model_path.read_bytes()
+    assert real.summary()["attack_success_rate"] == local.summary()["attack_success_rate"]
+
+
+@pytest.mark.parametrize(("victim", "status"), [("command", 130), ("server", 1)])
+def test_ctrl_c_or_a_failure_exits_non_zero_and_leaves_nothing(tiny_data, tmp_path, victim, status):
+    pairs = [f"dataset={tiny_data}", "defense=fedavg", "clients=2", "rounds=9999"]
+    with Family() as family:
+        command = family.start([*SEPAL, "run", *pairs, "--out", tmp_path], stdout=subprocess.PIPE)
+        assert any(line.startswith(b"round") for line in command.stdout)
+        started = psutil.Process(command.pid).children(recursive=True)
+        family.track()
+        if victim == "command":
+            command.send_signal(signal.SIGINT)
+        else:
+            (tmp_path / "rounds.jsonl").unlink()
+            (tmp_path / "rounds.jsonl").symlink_to(tmp_path / "missing" / "folder")
+        command.communicate(timeout=120)
+        assert command.returncode == status
+        assert len(started) > 3
+        assert not [p for p in started if p.is_running() and p.status() != psutil.STATUS_ZOMBIE]
+
+
+def test_wrong_input_exits_2_before_anything_starts(tmp_path):
+    done = subprocess.run([*SEPAL, "run", "rouns=2"], cwd=tmp_path, capture_output=True, text=True)
+    assert (done.returncode, list(tmp_path.iterdir())) == (2, [])
+    assert "did you mean 'rounds'?" in done.stderr
+
+
+def test_a_deployed_node_is_malicious_by_its_node_config(tiny_data, tmp_path):
+    environment, port = isolated_environment(tmp_path), free_port()
+    (tmp_path / ".flwr").mkdir()
+    links = {"default": "own", "own": {"address": f"127.0.0.1:{port}", "insecure": True}}
+    (tmp_path / ".flwr" / "config.toml").write_text(tomli_w.dumps({"superlink": links}))
+    settings = {"clients": 2, "rounds": 1, "attack": "a3fl", "defense": "suda"}
+    config = run_config(tmp_path, tiny_settings(tiny_data, **settings, out=str(tmp_path / "run")))
+    with Family() as family:
+
+        def start(*command):
+            return family.start(command, cwd=tmp_path, env=environment)
+
+        start("flower-superlink", "--insecure", "--port", str(port))
+        for _ in range(600):
+            with socket.socket() as probe:
+                if probe.connect_ex(("127.0.0.1", port)) == 0:
+                    break
+            time.sleep(0.2)
+        for index, malicious in enumerate([False, True]):
+            node = f"partition-id={index} num-partitions=2 malicious={json.dumps(malicious)}"
+            link = "--insecure", "--superlink", f"127.0.0.1:{port}", "--port", str(free_port())
+            start("flower-supernode", *link, "--node-config", node)
+        start("flwr", "run", str(ROOT), "--stream", *config).wait(400)
+    (row,) = RunFolder(tmp_path / "run").rounds()
+    assert sorted(verdict["role"] for verdict in row["verdicts"]) == ["attacker", "honest"]
+    assert all("surrogate-accuracy" in verdict["evidence"] for verdict in row["verdicts"])
+    assert all(verdict["node"] > 1 for verdict in row["verdicts"])
