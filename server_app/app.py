@@ -7,7 +7,7 @@ import torch
 from flwr.app import ConfigRecord, Context
 from flwr.common import log
 from flwr.serverapp import Grid, ServerApp
-from safetensors.torch import save_file
+from safetensors.torch import save
 
 from attacks.campaign import Campaign
 from flwr_sepal.classifier import Classifier
@@ -69,6 +69,6 @@ def run_rounds(task: Task, roster: Roster, folder: RunFolder) -> None:
         folder.add_round(row)
         log(INFO, "Sepal %s", progress_line(row, settings.rounds))
 
-    save_file(to_weights(arrays), folder.model_path, folder.metadata)
+    folder.model_path.write_bytes(save(to_weights(arrays), folder.metadata))
     runtime = {"grid": type(roster.grid).__name__, "device": default_device().type}
     folder.finish(summarize(folder.rounds()) | runtime | {"settings": settings.portable()})

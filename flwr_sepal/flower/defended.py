@@ -69,6 +69,11 @@ class Defended(Strategy):
     ) -> None:
         self.strategy = strategy
         self.defense = SuDAThenFLSAD() if defense is None else defense
+        if any(kind.__name__.startswith("DifferentialPrivacy") for kind in type(strategy).__mro__):
+            raise SetupError(
+                f"{type(strategy).__name__} cannot be defended: decisions that depend on single "
+                "updates would weaken its privacy guarantee. Use one or the other."
+            )
         self.record: RoundRecord | None = None
         self._claim_limit = claim_limit
         self._secret = secret or secrets.token_hex(32)
@@ -159,7 +164,8 @@ class Defended(Strategy):
     def _steer(self, messages: Sequence[Message], nodes: Sequence[int]) -> None:
         """Readdress the inner strategy's messages if the defense prefers some nodes."""
         chances = self.defense.preferences(nodes)
-        if chances is not None and messages:
+        # Messages with content of their own were meant for particular nodes.
+        if chances is not None and len({id(message.content) for message in messages}) == 1:
             drawn = torch.tensor(chances).multinomial(len(messages))
             for message, index in zip(messages, drawn.tolist(), strict=True):
                 message.metadata.dst_node_id = nodes[index]

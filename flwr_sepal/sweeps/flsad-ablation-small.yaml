@@ -1,6 +1,6 @@
 extends: standard
 description: FLSAD's ablations in the standard setting, against the SuDA paper's attack.
-columns: [MA, ASR, server seconds]
+columns: [MA, ASR]
 settings: {attack: replacement, attackers: 12}
 grid:
   defense:

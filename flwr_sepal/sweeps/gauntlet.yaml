@@ -14,7 +14,7 @@ grid:
     single-shot: {attack: replacement, attackers: 12, participation: single-shot, trigger-row: -1, target: 6, poison-ratio: 0.3}
     dba: {attack: dba, attackers: 12, trigger-size: 6, trigger-column: -1, target: 1, poison-ratio: 0.2}
     all-to-all: {attack: all-to-all, attackers: 30, poison-ratio: 0.3}
-    own-triggers: {attack: own-triggers, attackers: 12, trigger: noise, trigger-size: 5, poison-ratio: 0.3}
+    own-triggers: {attack: own-triggers, attack-options: {boost: true}, attackers: 12, trigger: noise, trigger-size: 5, poison-ratio: 0.3}
     norm-matched: {attack: norm-matched, attackers: 12, trigger: stripe, trigger-size: 2, trigger-row: 13, target: 3, poison-ratio: 0.2}
     long-watermark: {attack: long-training, attackers: 12, trigger: watermark, target: 8, poison-ratio: 0.2}
     neurotoxin: {attack: neurotoxin, attackers: 12, trigger: noise, trigger-row: -1, target: 7, poison-ratio: 0.2}
