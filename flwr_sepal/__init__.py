@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from flwr_sepal.defense import Defense as Defense
     from flwr_sepal.defenses.flsad import FLSAD as FLSAD
+    from flwr_sepal.defenses.sepal import Sepal as Sepal
     from flwr_sepal.defenses.suda import SuDA as SuDA
     from flwr_sepal.defenses.suda import SuDAEfficient as SuDAEfficient
     from flwr_sepal.defenses.suda_flsad import SuDAThenFLSAD as SuDAThenFLSAD
@@ -23,6 +24,7 @@ _HOMES = {
     "Defense": "defense",
     "FLSAD": "defenses.flsad",
     "FedNova": "flower.fednova",
+    "Sepal": "defenses.sepal",
     "SetupError": "errors",
     "SuDA": "defenses.suda",
     "SuDAEfficient": "defenses.suda",

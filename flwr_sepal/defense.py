@@ -14,7 +14,7 @@ from flwr_sepal.images import Examples
 from flwr_sepal.options import Options
 from flwr_sepal.weights import Weights, flatten, parameter_keys
 
-Evidence = Mapping[str, float | int | str | list[float] | list[int]]
+Evidence = Mapping[str, float | int | str | list[float] | list[int] | list[str]]
 """Measurements behind a decision, under literal keys such as ``clip-bound``."""
 
 

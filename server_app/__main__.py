@@ -33,7 +33,8 @@ def main(command: str, request: dict[str, Any]) -> None:
         from flwr_sepal.flower.local import run_locally
         from server_app.app import app as server
 
-        run_locally(server, client, Settings.parse(request).nodes, request)
+        settings = Settings.parse(request)
+        run_locally(server, client, settings.nodes, settings.run_config())
 
 
 if __name__ == "__main__":

@@ -49,7 +49,9 @@ def test_a_finished_run_is_never_overwritten(tiny_data, tmp_path):
 
 def test_suda_composes_with_each_aggregator(tiny_data, tmp_path):
     models = {
-        run(tiny_data, tmp_path / name, defense="suda", aggregator=name, batch_size=4).model_path.read_bytes()
+        run(
+            tiny_data, tmp_path / name, defense="suda", aggregator=name, batch_size=4
+        ).model_path.read_bytes()
         for name in ("fedavg", "fedprox", "fednova")
     }
     assert len(models) == 3
@@ -147,7 +149,7 @@ def test_the_summary_averages_the_last_five_rounds():
         ("flwr_sepal.cli, flwr_sepal.experiment.sweeper", "torch flwr server_app strategies"),
         ("client_app.app", "torch"),
         ("client_app.training", "attacks strategies sklearn torchvision flwr_sepal.defenses"),
-        ("flwr_sepal.defenses.suda_flsad", "flwr attacks strategies"),
+        ("flwr_sepal.defenses.suda_flsad, flwr_sepal.defenses.sepal", "flwr attacks strategies"),
     ],
 )
 def test_imports_stay_narrow(module, unwanted):

@@ -204,6 +204,6 @@ def test_it_runs_under_flowers_own_loop_and_leaves_the_callers_state_alone():
 def test_a_wrong_input_shape_and_wrong_clean_data_are_named():
     with pytest.raises(SetupError, match=r"fails on images of shape \(3, 8, 8\)"):
         Defended(FedAvg(), model=cnn(SHAPE, 4), input_shape=(3, 8, 8))
+    clean = torch.rand(2, 8, 8), torch.tensor([0, 4])
     with pytest.raises(SetupError, match="2 problems"):
-        clean = torch.rand(2, 8, 8), torch.tensor([0, 4])
         Defended(FedAvg(), model=cnn(SHAPE, 4), input_shape=SHAPE, clean_data=clean)

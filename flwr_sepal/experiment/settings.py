@@ -48,7 +48,7 @@ class Settings(Options):
     seed: NonNegativeInt = 0
     """Decides the partition, the attackers, sampling and training."""
 
-    defense: str = "suda+flsad"
+    defense: str = "sepal"
     """A defense's name."""
     defense_options: Table = {}
     """That defense's own options."""

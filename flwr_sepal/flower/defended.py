@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from flwr_sepal.classifier import Classifier, Statistic
 from flwr_sepal.defense import Defense, Repair, Round, Update, Verdict, Workbench
-from flwr_sepal.defenses.suda_flsad import SuDAThenFLSAD
+from flwr_sepal.defenses.sepal import Sepal
 from flwr_sepal.errors import SetupError
 from flwr_sepal.flower.arrays import to_record, to_weights
 from flwr_sepal.flower.federation import GridFederation
@@ -43,7 +43,7 @@ class Defended(Strategy):
     input_shape : tuple of int
         Channels, height and width of one image.
     defense : Defense, optional
-        For example ``SuDA()`` or ``FLSAD()``.
+        ``Sepal()`` by default; or ``SuDA()`` or ``FLSAD()``, for example.
     clean_data : (images, labels), optional
         Trusted examples, as the model takes them: float NCHW.
     mean, std : float or sequence of float
@@ -68,7 +68,7 @@ class Defended(Strategy):
         secret: str | None = None,
     ) -> None:
         self.strategy = strategy
-        self.defense = SuDAThenFLSAD() if defense is None else defense
+        self.defense = Sepal() if defense is None else defense
         if any(kind.__name__.startswith("DifferentialPrivacy") for kind in type(strategy).__mro__):
             raise SetupError(
                 f"{type(strategy).__name__} cannot be defended: decisions that depend on single "

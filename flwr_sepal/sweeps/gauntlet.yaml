@@ -22,4 +22,4 @@ grid:
     chameleon: {attack: chameleon, attackers: 12, trigger-row: -1, trigger-column: -1, target: 0, poison-ratio: 0.2}
     layer-critical: {attack: layer-critical, attackers: 12, trigger-column: -1, target: 9, poison-ratio: 0.2}
     lira-30: {attack: poison, attackers: 30, trigger: lira, target: 1, poison-ratio: 0.2}
-  defense: [suda+flsad]
+  defense: [sepal]

@@ -1,0 +1,1 @@
+"""Stored run records, and the script that publishes them."""

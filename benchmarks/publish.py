@@ -1,0 +1,111 @@
+"""Rewrite every generated table in the README and the docs: ``python -m benchmarks.publish``.
+
+Figures come from benchmarks/records, and the reference of settings from the schemas.
+"""
+
+import json
+import re
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from attacks import ATTACKS, Attack
+from flwr_sepal.experiment.folder import Row
+from flwr_sepal.experiment.settings import Settings
+from flwr_sepal.experiment.store import RunStore
+from flwr_sepal.experiment.sweep import REFERENCE, UNDEFENDED, Column, Sweep
+from flwr_sepal.experiment.table import NameTable
+from flwr_sepal.experiment.tables import Results, column, markdown_table, mean_and_spread
+from flwr_sepal.options import Options, kebab
+from server_app.preflight import check
+from strategies import DEFENSES
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+_BLOCK = re.compile(r"(<!-- table: ([\w-]+) -->\n).*?(<!-- end -->)", re.DOTALL)
+
+
+def stored(name: str, changes: Mapping[str, Any] = {}) -> Results:
+    sweep, store = Sweep.load(name, changes), RunStore(ROOT / "benchmarks" / "records" / "runs")
+    settings = [check(cell.values, with_data=False) for cell in sweep.cells()]
+    found = [store.find(each.on_nodes(each.nodes)) for each in settings]
+    return Results(sweep, list(zip(sweep.cells(), found, strict=True)))
+
+
+def _figures(runs: dict[int, Row], *names: Column) -> str:
+    return " / ".join(mean_and_spread(column(runs, name)) for name in names) if runs else "not run"
+
+
+def arena(*defenses: str) -> str:
+    """One row for each defense. The headline version, for some defenses, has MA and ASR only."""
+    scenarios = stored("arena").scenarios
+    shown: list[Column] = ["MA", "ASR"] if defenses else ["MA", "ASR", "honest rejected"]
+    rows = [
+        [
+            defense,
+            *(_figures(runs[defense], *shown) for runs in scenarios.values()),
+            _figures(scenarios["poison"][defense], "server seconds"),
+        ]
+        for defense in defenses or scenarios["poison"]
+    ]
+    return markdown_table(["defense", *scenarios, "server seconds"], rows)
+
+
+def gauntlet() -> str:
+    results, defenses = stored("gauntlet"), (UNDEFENDED, REFERENCE, Settings().defense)
+    rows = [
+        [
+            name,
+            *(_figures(runs[defense], "MA", "ASR") for defense in defenses),
+            _figures(runs[defenses[-1]], "honest rejected"),
+        ]
+        for name, runs in results.scenarios.items()
+    ]
+    table = markdown_table(["scenario", *defenses, "honest rejected"], rows)
+    return "\n".join([table, results.scores(), *results.warnings()])
+
+
+def _option_rows(options: type[Options], skipped: type[Options] = Options) -> list[str]:
+    rows = []
+    for name, field in options.model_fields.items():
+        if name not in skipped.model_fields and field.default_factory is None:
+            meaning = " ".join((field.description or "").split())
+            rows.append(f"| `{kebab(name)}` | `{json.dumps(field.default)}` | {meaning} |\n")
+    return rows
+
+
+def _options_table(rows: list[str], *first: str) -> str:
+    return markdown_table([*first, "key", "default", "meaning"], []) + "".join(rows)
+
+
+def _named_options(table: NameTable[Any], skipped: type[Options]) -> str:
+    rows = []
+    for name in table:
+        entry = table.lookup(name)
+        rows += [f"| `{name}` {row}" for row in _option_rows(entry, skipped)]
+    return _options_table(rows, table.kind)
+
+
+TABLES: dict[str, Callable[[], str]] = {
+    "headline": lambda: arena(UNDEFENDED, "suda", "flsad", "suda+flsad", "sepal", REFERENCE),
+    "arena": arena,
+    "gauntlet": gauntlet,
+    "no-attack": lambda: stored("no-attack").table(),
+    "baselines-clean": lambda: stored("baselines-clean").table(),
+    "flsad-ablation": lambda: stored("flsad-ablation-small").table(),
+    "settings": lambda: _options_table(_option_rows(Settings)),
+    "defense-options": lambda: _named_options(DEFENSES, Options),
+    "shared-attack-options": lambda: _options_table(_option_rows(Attack)),
+    "attack-options": lambda: _named_options(ATTACKS, Attack),
+}
+
+
+def render(page: Path) -> str:
+    return _BLOCK.sub(
+        lambda block: block[1] + TABLES[block[2]]() + block[3], page.read_text("utf-8")
+    )
+
+
+if __name__ == "__main__":
+    for path in PAGES:
+        path.write_text(render(path), "utf-8")

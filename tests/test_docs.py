@@ -1,0 +1,70 @@
+"""The docs' examples run, and their tables match the records and the schemas."""
+
+import json
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+from flwr.app import ArrayRecord
+from helpers import ROOT, tiny_settings
+
+from benchmarks.publish import PAGES, render
+from flwr_sepal.experiment.app import APP_PACKAGES
+from flwr_sepal.experiment.files import read_experiment
+from flwr_sepal.experiment.folder import RunFolder
+from flwr_sepal.experiment.sweep import Sweep
+from flwr_sepal.flower.local import LocalGrid
+from flwr_sepal.models import cnn
+from server_app.preflight import check
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_generated_tables_are_current(page):
+    assert page.read_text("utf-8") == render(page), "run: python -m benchmarks.publish"
+
+
+def test_the_library_examples(fashion):
+    data = fashion.train[:200].to("cpu")
+    dataset = torch.utils.data.TensorDataset(data.images, data.labels)
+    names = {
+        "Net": lambda: cnn((1, 28, 28), 10),
+        "loader": torch.utils.data.DataLoader(dataset, 20),
+    }
+    for code in blocks("README.md", "python") + blocks("docs/library.md", "python"):
+        exec(code, names)
+    initial = ArrayRecord(names["Net"]().state_dict())
+    names["strategy"].start(LocalGrid(names["app"], 2), initial, num_rounds=1)
+    verdicts = names["strategy"].record.verdicts.values()
+    assert max(verdict.evidence["surrogate-accuracy"] for verdict in verdicts) > 0.2
+
+
+def test_the_experiment_and_sweep_files(tmp_path):
+    for name, text in zip(("e.yaml", "s.yaml"), blocks("docs/experiments.md", "yaml"), strict=True):
+        (tmp_path / name).write_text(text)
+    assert check(read_experiment([str(tmp_path / "e.yaml")]), with_data=False).attackers == 12
+    cells = Sweep.load(str(tmp_path / "s.yaml")).cells()
+    assert len([check(cell.values, with_data=False) for cell in cells]) == 12
+
+
+def test_a_new_attack_and_defense_are_one_file_and_one_line_each(tiny_data, tmp_path):
+    for package in APP_PACKAGES:
+        shutil.copytree(ROOT / package, tmp_path / package)
+    for block in blocks("docs/attacks.md", "python"):
+        heading, code = block.split("\n", 1)
+        path = tmp_path / heading.split()[-1]
+        path.write_text(path.read_text().replace("{\n", "{\n" + code, 1) if path.exists() else code)
+    (command,) = blocks("docs/attacks.md", "sh")
+    values = tiny_settings(tiny_data, out=str(tmp_path / "run"))
+    request = json.dumps(values | read_experiment(shlex.split(command)[2:])).encode()
+    local = [sys.executable, "-m", "server_app", "local"]
+    subprocess.run(local, input=request, cwd=tmp_path, check=True)
+    reasons = [verdict["reason"] for verdict in RunFolder(tmp_path / "run").rounds()[0]["verdicts"]]
+    assert reasons.count("too long") == 2
