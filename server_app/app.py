@@ -54,8 +54,10 @@ def run_rounds(task: Task, roster: Roster, folder: RunFolder) -> None:
         harness.begin_round(number)
         messages = strategy.configure_train(number, arrays, ConfigRecord(), harness)
         replies = harness.send_and_receive(messages, timeout=settings.timeout)
-        if replies and all(reply.has_error() for reply in replies):
-            raise RunError(f"every node failed in round {number}: {replies[0].error.reason}")
+        errors = [reply.error.reason for reply in replies if reply.has_error()]
+        # A real node may fail for its own reasons. A simulated one that does spoils the result.
+        if errors and (roster.simulated or (number == 1 and len(errors) == len(replies))):
+            raise RunError(f"{len(errors)} nodes failed in round {number}: {errors[0]}")
         arrays = strategy.aggregate_train(number, replies)[0] or arrays
         assert strategy.record is not None
         row = strategy.record.to_json()

@@ -11,7 +11,7 @@ from flwr.serverapp import Grid
 from flwr.superlink.grid import InMemoryGrid
 
 from client_app.protocol import BRIEFING
-from flwr_sepal.errors import SetupError
+from flwr_sepal.errors import RunError, SetupError
 from flwr_sepal.experiment.settings import Settings
 from flwr_sepal.experiment.task import Task
 from flwr_sepal.flower.local import LocalGrid
@@ -40,21 +40,27 @@ class Roster:
         if nodes == "auto":
             nodes = self._wait_for(2).get("num-partitions", len(self._claims))
         self._wait_for(nodes)
-        if self.simulated and (nodes == 2 or settings.clients not in ("auto", nodes)):
-            log(
-                WARNING,
-                "Sepal runs on the %d nodes that Flower gave it. For more, add: "
-                "--federation-config 'num-supernodes=%d client-resources-num-cpus=1'",
-                nodes,
-                max(settings.nodes, 3),
-            )
         if not self.simulated and settings.attack != "none":
             claimed = sum(claims.get("malicious") is True for claims in self._claims.values())
-            settings = settings.model_copy(update={"attackers": claimed})
-        self.settings = settings.on_nodes(nodes)
+            self.settings = settings.model_copy(update={"clients": nodes, "attackers": claimed})
+        self.settings = self.settings.on_nodes(nodes)
+        if (
+            self.simulated
+            and settings.clients != nodes
+            and (nodes == 2 or settings.clients != "auto")
+        ):
+            log(
+                WARNING,
+                "Sepal runs on the %d nodes that Flower gave it, %d of them malicious. To ask for "
+                "more, add: --federation-config 'num-supernodes=%d client-resources-num-cpus=1'",
+                nodes,
+                self.settings.malicious,
+                max(settings.nodes, nodes + 1),
+            )
 
     def members(self) -> list[Member]:
-        """List the connected nodes in the order of their names."""
+        """List the connected nodes in the order of their names, once they can fill a round."""
+        self._wait_for(self.settings.sampled)
         connected = self._greet()
         if self.simulated:
             names = {node: self._claims[node]["partition-id"] for node in connected}
@@ -75,6 +81,8 @@ class Roster:
                 if reply.has_content():
                     claims = reply.content.config_records.get(BRIEFING, {})  # type: ignore[var-annotated]
                     self._claims[reply.metadata.src_node_id] = dict(claims)
+                elif self.simulated:
+                    raise RunError(f"a simulated node could not start: {reply.error.reason}")
                 else:
                     log(WARNING, "Sepal could not greet a node: %s", reply.error.reason)
         return [node for node in connected if node in self._claims]

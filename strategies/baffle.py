@@ -1,5 +1,7 @@
 """BaFFLe (Andreina et al., 2021). The nodes' side is in client_app/validation.py."""
 
+import logging
+
 import torch
 from pydantic import Field, PositiveInt, PrivateAttr
 from sklearn.neighbors import LocalOutlierFactor
@@ -74,5 +76,7 @@ class Baffle(Defense):
             }
             models[nodes[index]] = history | {CANDIDATE: candidate}
         answers = round.federation.ask("validate", models)
+        if not answers:
+            logging.getLogger("flwr").warning("Sepal: no node answered BaFFLe's validate query")
         self._seen |= {node: set(self._accepted) for node in answers}
         return [answer.get(VOTE) == 1 for answer in answers.values()]

@@ -58,7 +58,7 @@ def test_suda_composes_with_each_aggregator(tiny_data, tmp_path):
 
 
 def test_the_app_fits_itself_to_two_nodes_and_says_how_to_get_more(tiny_data, tmp_path, caplog):
-    folder = run(tiny_data, tmp_path, nodes=2, clients=50, per_round=10)
+    folder = run(tiny_data, tmp_path, nodes=2, clients=50, per_round=10, attackers=12)
     assert sorted(roles(folder)[0]) == ["attacker", "honest"]
     assert "num-supernodes=50" in caplog.text
 
@@ -99,9 +99,9 @@ def test_the_defense_receives_nothing_of_the_harness(tiny_data, tmp_path, monkey
     assert seen == {(("arrays", "metrics"), ("num-examples", "local-steps"))}
 
 
-def test_the_run_fails_when_every_node_does(tiny_data, tmp_path, monkeypatch):
+def test_the_run_fails_when_simulated_nodes_do(tiny_data, tmp_path, monkeypatch):
     monkeypatch.setattr(training, "train_node", lambda *_: 1 / 0)
-    with pytest.raises(RunError, match=r"(?s)every node failed.*division by zero"):
+    with pytest.raises(RunError, match=r"(?s)4 nodes failed.*division by zero"):
         run(tiny_data, tmp_path)
     assert not (tmp_path / "summary.json").exists()
 

@@ -85,14 +85,16 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, text):
     [
         ("per-round: 2\nper_round: 3\n", "line 2: per-round is given twice"),
         ("rounds=3\n", "key: value"),
+        ("", "key: value"),
+        ("a:\xa01\nb: 2\n", "no-break space"),
         ("a: !!python/object/apply:os.getcwd []\n", "not valid YAML"),
         ("format-version: 2\n", "upgrade Sepal"),
         ("#" * 2**21, "1 MiB"),
     ],
-    ids=range(5),
+    ids=range(7),
 )
 def test_a_bad_file_is_refused_with_its_cause(tmp_path, text, cause):
-    (tmp_path / "e.yaml").write_text(text)
+    (tmp_path / "e.yaml").write_text(text, "utf-8")
     with pytest.raises(SetupError, match=cause):
         read_experiment([str(tmp_path / "e.yaml")])
 

@@ -28,7 +28,7 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-def _decimal(_: _Loader, node: yaml.Node) -> int | str:
+def _decimal(_: object, node: yaml.Node) -> int | str:
     try:
         return int(node.value)
     except ValueError:
@@ -36,7 +36,7 @@ def _decimal(_: _Loader, node: yaml.Node) -> int | str:
 
 
 _Loader.add_constructor("tag:yaml.org,2002:int", _decimal)
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
 
 
 def parse_yaml(text: str | bytes, source: str = "the value") -> Any:
@@ -44,7 +44,8 @@ def parse_yaml(text: str | bytes, source: str = "the value") -> Any:
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         line = f" at line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise SetupError(f"{source} is not valid YAML{line}: {error.problem}") from None
+        hint = "; it holds a no-break space" if "\\xa0" in repr(text) else ""
+        raise SetupError(f"{source} is not valid YAML{line}: {error.problem}{hint}") from None
     except yaml.YAMLError as error:
         raise SetupError(f"{source} is not text in UTF-8; save it as such") from error
 
@@ -69,9 +70,9 @@ def read_mapping(path: Path) -> dict[str, Any]:
         content = parse_yaml(path.read_bytes(), str(path))
     except OSError as error:
         raise SetupError(f"cannot read {path}: {error.strerror}") from error
-    if not isinstance(content, dict | None):
+    if not isinstance(content, dict):
         raise SetupError(f"{path} must hold lines of the form 'key: value'")
-    values: dict[str, Any] = hyphenate(content or {})
+    values: dict[str, Any] = hyphenate(content)
     check_format(values.pop(FORMAT_KEY, FORMAT_VERSION), path)
     return values
 

@@ -125,8 +125,10 @@ class Settings(Options):
         ), problems
 
     def on_nodes(self, nodes: int) -> Self:
-        """Fit the settings to the nodes that there are."""
+        """Fit the settings to the nodes. If they are too few, attackers keep their share."""
         fitted = self.model_copy(update={"clients": nodes})
+        if self.clients != "auto" and nodes < self.clients and 0 < self.malicious <= self.clients:
+            fitted.attackers = max(1, self.malicious * nodes // self.clients)
         per_round = min(fitted.sampled, nodes)
         return fitted.model_copy(update={"per_round": per_round, "attackers": fitted.malicious})
 

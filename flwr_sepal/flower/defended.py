@@ -100,6 +100,11 @@ class Defended(Strategy):
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
         self._model, self._federation = to_weights(arrays), GridFederation(grid)
+        if odd := sorted(self._model.keys() ^ self.bench.classifier.model.state_dict().keys()):
+            raise SetupError(
+                f"{odd[0]!r} is in only one of the global arrays and the model; "
+                "start from ArrayRecord(model.state_dict())"
+            )
         if self._sender:
             self._sender.announce(config)
         messages = list(self.strategy.configure_train(server_round, arrays, config, grid))

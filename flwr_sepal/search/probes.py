@@ -21,9 +21,9 @@ def unit(images: Tensor) -> Tensor:
 def make_blobs(count: int, shape: Shape) -> Tensor:
     """Return grainy blobs, from nearly black to bright, so that a trigger shows on some of them."""
     coarse = torch.randn(count, 1, 7, 7) + 0.5 * (shape[0] > 1) * torch.randn(count, shape[0], 7, 7)
-    blobs = functional.interpolate(coarse, shape[1:], mode="bilinear")
+    blobs: Tensor = functional.interpolate(coarse, shape[1:], mode="bilinear")
     blobs = 0.5 * (blobs + 0.3 * torch.randn(count, *shape))
-    brightness, contrast = torch.rand(2, count, 1, 1, 1)
+    brightness, contrast = torch.rand(2, count, 1, 1, 1).unbind()
     return ((blobs + brightness - 0.5) * 1.5 * contrast).clamp(0, 1)
 
 

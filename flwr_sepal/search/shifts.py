@@ -86,7 +86,7 @@ class Shift:
 def _centred(model: Model, images: Tensor, patterns: Tensor) -> Tensor:
     """Return centred logits, shaped (patterns, images, classes)."""
     shifted = (images + patterns[:, None]).clamp(0, 1)
-    logits = model(shifted.flatten(0, 1)).unflatten(0, shifted.shape[:2])
+    logits: Tensor = model(shifted.flatten(0, 1)).unflatten(0, shifted.shape[:2])
     return logits - logits.mean(2, keepdim=True)
 
 
@@ -114,7 +114,7 @@ class Subject:
 @torch.no_grad()
 def replay(model: Model, probes: Probes, shifts: Sequence[Shift]) -> list[Tensor]:
     """Return a model's reaction to each trigger, shaped (probes, classes), by forward passes."""
-    reactions = {}
+    reactions: dict[Shift, Tensor] = {}
     for targeted, images in ((True, probes.blobs), (False, probes.lookalikes.images)):
         if alike := [shift for shift in shifts if shift.family.targeted == targeted]:
             patterns = torch.stack([torch.zeros_like(images[0]), *(s.pattern for s in alike)])
