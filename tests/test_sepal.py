@@ -15,9 +15,11 @@ from torch import nn
 from flwr_sepal import Defended, Sepal, SetupError
 from flwr_sepal.classifier import Classifier
 from flwr_sepal.images import Examples
-from flwr_sepal.judging.charges import Charge, Ground, drift_charges, shared_charges
+from flwr_sepal.judging.audit import drift_charges
+from flwr_sepal.judging.charges import Charge, Ground, shared_charges
 from flwr_sepal.judging.docket import Docket
 from flwr_sepal.judging.ledger import Entry, Ledger, Page, contribution
+from flwr_sepal.judging.shapes import is_patch, overlap
 from flwr_sepal.models import cnn
 from flwr_sepal.purification.retraction import recalibrate, retract
 from flwr_sepal.search.probes import Probes
@@ -44,6 +46,17 @@ def test_concentration_and_likeness_by_hand():
     assert (shift(pattern=patch).concentration, shift().concentration) == pytest.approx((1, 0.04))
     assert shift(pattern=patch).likeness(shift()) == pytest.approx(4 / (2 * 10))
     assert shift().likeness(shift(target=1)) == 0
+    assert (shift(pattern=patch).locality, shift().locality) == pytest.approx((1, 0.25))
+
+
+def test_a_compact_pattern_is_ordinary_where_other_classes_have_theirs():
+    corner, centre = torch.zeros(2, 1, 10, 10)
+    corner[0, :2, :2] = centre[0, 4:6, 4:6] = 1
+    strokes, textures = [entry(1, pattern=centre)], [entry(1)]
+    assert overlap(shift(pattern=centre, target=1), textures) == pytest.approx(1)
+    assert is_patch(shift(pattern=corner, target=1), strokes)
+    assert not is_patch(shift(pattern=centre, target=1), strokes)
+    assert is_patch(shift(pattern=centre, target=1), textures)
 
 
 def test_gain_by_hand():
@@ -74,8 +87,8 @@ def test_only_other_nodes_can_corroborate_a_pattern():
 
 
 def test_drift_counts_only_when_one_class_stands_out():
-    assert list(drift_charges([shift(9), shift(5)]))
-    assert not list(drift_charges([shift(9), shift(8)]))
+    assert list(drift_charges([shift(9), shift(5)], []))
+    assert not list(drift_charges([shift(9), shift(8)], []))
 
 
 def test_contribution_by_hand():
@@ -216,3 +229,20 @@ def test_a_whole_run_with_six_attackers_of_eight_and_no_server_data(tmp_path):
     assert last["attack_success_rate"] < 10
     assert last["main_accuracy"] > 65
     assert all(verdict["accepted"] == (verdict["role"] == "honest") for verdict in last["verdicts"])
+
+
+def test_a_large_block_that_a_majority_teaches_from_random_weights(fashion):
+    model, data = cnn(SHAPE, 10), fashion.train.to("cpu")
+    origin, replies = snapshot(model), {}
+    for node in range(8):
+        shard = data[torch.arange(1000 * node, 1000 * node + 1000)]
+        if node >= 2:
+            shard.images[::8, :, -13:, :13], shard.labels[::8] = 1, 4
+        model.load_state_dict(origin)
+        Recipe(1, 32, 0.02).train(model, shard)
+        replies[node] = content(snapshot(model))
+    strategy = Defended(FedAvg(), model=model, input_shape=SHAPE, secret="s")
+    play_round(strategy, origin, replies)
+    assert {node: v.target for node, v in strategy.record.rejected.items()} == dict.fromkeys(
+        range(2, 8), 4
+    )

@@ -7,7 +7,8 @@ from pydantic import PositiveFloat, PositiveInt, PrivateAttr
 from torch import Tensor
 
 from flwr_sepal.defense import Defense, Repair, Round, Verdict, Workbench
-from flwr_sepal.judging.charges import drift_charges, lone_charges, shared_charges
+from flwr_sepal.judging.audit import drift_charges, opening_charges
+from flwr_sepal.judging.charges import lone_charges, shared_charges
 from flwr_sepal.judging.clipping import clipped
 from flwr_sepal.judging.docket import Docket
 from flwr_sepal.judging.examiner import Examiner, statistics_quantile
@@ -40,7 +41,7 @@ class Sepal(Defense):
     memory: PositiveInt = 1024
     """MiB that those may take. The latest round is always kept."""
     audit: bool = True
-    """Search what the global model has acquired over several rounds."""
+    """Search what the global model acquires in round 1, and over several rounds."""
     retraction: bool = True
     """Subtract convicted nodes' tainted updates from the global model."""
     steering: bool = True
@@ -72,9 +73,15 @@ class Sepal(Defense):
         )
         docket.review(page)
         for entry in page.entries:
-            docket.hear(charge for charge in lone_charges(entry) if not docket.strongest(entry))
+            docket.hear(
+                charge
+                for charge in lone_charges(entry, page.entries)
+                if not docket.strongest(entry)
+            )
         suspects = [entry for entry in page.entries if not docket.strongest(entry)]
         docket.hear(shared_charges(suspects, docket.ledger.entries))
+        if self.audit and round.number == 1:
+            docket.hear(opening_charges(docket.examiner, page, suspects))
 
         verdicts = [self._rule(*pair) for pair in zip(page.entries, bounded, strict=True)]
         claims = [u.examples * v.accepted for u, v in zip(round.updates, verdicts, strict=True)]
@@ -137,4 +144,4 @@ class Sepal(Defense):
         models = unflatten(later, aggregate, keys), unflatten(earlier, aggregate, keys)
         for family in (FINE, BROAD):
             found = docket.examiner.compare(*models, pages[-1].probes, family)
-            docket.hear(drift_charges(found))
+            docket.hear(drift_charges(found, pages[-1].entries))

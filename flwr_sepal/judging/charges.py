@@ -8,9 +8,9 @@ from statistics import median
 import torch
 
 from flwr_sepal.judging.ledger import Entry
+from flwr_sepal.judging.shapes import PATCH_CONCENTRATION, is_patch
 from flwr_sepal.search.shifts import BROAD, CLASSWISE, FINE, Family, Shift
 
-_PATCH = 0.76  # ordinary features stay under this concentration
 _CLASSWISE_PATCH = 0.5  # classwise patterns have no target to lean toward, so they must be compact
 _LIKENESS = {FINE: 0.55, CLASSWISE: 0.5}
 # From random weights everyone learns the same ordinary features, and they look shared.
@@ -23,11 +23,8 @@ class Ground(StrEnum):
     PATCH = "a small patch in one update"
     SHARED = "the same pattern in several nodes' updates"
     OVERSIZED = "a pattern in an oversized update"
+    OPENING = "a block that stood out in round 1"
     DRIFT = "a pattern that the global model was acquiring"
-
-
-def is_patch(shift: Shift) -> bool:
-    return shift.family is FINE and shift.concentration >= _PATCH
 
 
 @dataclass(eq=False)
@@ -37,6 +34,7 @@ class Charge:
     shift: Shift
     ground: Ground
     gains: dict[Entry, float] = field(default_factory=dict)
+    patch: bool = False
 
     def __str__(self) -> str:
         target = self.shift.target
@@ -50,16 +48,17 @@ class Charge:
     def reaches(self, entry: Entry, share: float) -> bool:
         """Tell whether an update's score is at least a share of what makes it a witness.
 
-        Honest updates barely react to a patch, so its bar is lower.
+        Honest updates barely react to a patch, or in round 1 to a block, so those bars are lower.
         """
-        bar = 0.35 if is_patch(self.shift) else 0.5 if self.shift.family is FINE else 0.65
+        sharp = self.patch or (self.ground is Ground.OPENING and entry.round == 1)
+        bar = 0.35 if sharp else 0.5 if self.shift.family is FINE else 0.65
         return self.score(entry) >= share * bar
 
     def convicts(self, entry: Entry) -> bool:
         return self._admits(entry) and self.reaches(entry, 0.8)
 
     def _admits(self, entry: Entry) -> bool:
-        return entry.round > 1 or is_patch(self.shift)
+        return entry.round > 1 or self.patch or self.ground is Ground.OPENING
 
     def holds(self, leeway: float = 1.0) -> bool:
         """Tell whether the updates that react to the trigger look like attackers' updates.
@@ -77,13 +76,14 @@ class Charge:
         others = [self.score(entry) for entry in heard if not self.reaches(entry, 1)] or [0.0]
         lean, bystanders = median(leans) / leeway, median(others) / leeway
         several = len(witnesses) >= 3 and len({entry.node for entry in witnesses}) >= 2
-        if is_patch(self.shift):
+        if self.patch:
             # A model that is slow to learn a patch first just favours the class, so only the
             # strongest witnesses count. The more compact the patch, the less bystanders matter.
-            allowed = 0.04 + 1.5 * (self.shift.concentration - _PATCH)
+            allowed = 0.04 + 1.5 * (self.shift.concentration - PATCH_CONCENTRATION)
             return median(leans[-3:]) / leeway <= 0.25 and bystanders <= allowed
-        if self.ground is Ground.DRIFT:
-            return several and lean <= 0.2
+        if self.ground in (Ground.DRIFT, Ground.OPENING):
+            # These stood out among the classes, and the bystanders may be attackers too.
+            return several and lean <= 0.25
         if target is None:
             return several and bystanders <= 0.4
         if self.ground is Ground.OVERSIZED:
@@ -91,13 +91,13 @@ class Charge:
         return several and lean <= 0.2 and bystanders <= 0.12
 
 
-def lone_charges(entry: Entry) -> Iterator[Charge]:
+def lone_charges(entry: Entry, peers: Sequence[Entry]) -> Iterator[Charge]:
     """Yield what one update gives away by itself."""
     for shift in entry.shifts:
         if shift.gain < max(shift.family.floor, 0.6 * entry.strength(shift.family)):
             continue
-        if is_patch(shift):
-            yield Charge(shift, Ground.PATCH)
+        if is_patch(shift, peers):
+            yield Charge(shift, Ground.PATCH, patch=True)
         elif shift.family is BROAD:
             yield Charge(shift, Ground.OVERSIZED)
 
@@ -133,14 +133,4 @@ def shared_charges(suspects: Sequence[Entry], everyone: Sequence[Entry]) -> Iter
             mean *= group[0].pattern.norm() / mean.norm()
             shared = replace(group[0], pattern=mean)
             if family.targeted or shared.concentration >= _CLASSWISE_PATCH:
-                yield Charge(shared, Ground.SHARED)
-
-
-def drift_charges(shifts: Sequence[Shift]) -> Iterator[Charge]:
-    """Yield the strongest of a global model's new patterns if it stands out from the next.
-
-    Honest training sharpens every class by about as much; a backdoor adds to one.
-    """
-    first, second = shifts[:2]
-    if first.gain >= first.family.floor and (is_patch(first) or first.gain >= 1.5 * second.gain):
-        yield Charge(first, Ground.DRIFT)
+                yield Charge(shared, Ground.SHARED, patch=is_patch(shared, suspects))

@@ -59,12 +59,20 @@ class Examiner:
         return gains
 
     def compare(
-        self, later: Weights, earlier: Weights, probes: Probes, family: Family
+        self,
+        model: Weights,
+        reference: Weights,
+        probes: Probes,
+        family: Family,
+        target: int | None = None,
     ) -> list[Shift]:
-        """Search, for every class in full, what one global model has that another lacks."""
-        subject = Subject(self.subject.load(later), probes)
-        return search(subject, Subject(self.reference.load(earlier), probes), family, [(10, 8, 5)])
+        """Search in full, for one class or for all, what one model has that another lacks."""
+        subject = Subject(self.subject.load(model), probes)
+        baseline = Subject(self.reference.load(reference), probes)
+        return search(subject, baseline, family, [(10, 8, 5)], target)
+
+    def weights(self, page: Page, change: Tensor) -> Weights:
+        return unflatten(flatten(page.reference, self.keys) + change, page.reference, self.keys)
 
     def _changed(self, page: Page, change: Tensor) -> Classifier:
-        weights = unflatten(flatten(page.reference, self.keys) + change, page.reference, self.keys)
-        return self.subject.load(weights)
+        return self.subject.load(self.weights(page, change))

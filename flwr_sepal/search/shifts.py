@@ -73,6 +73,14 @@ class Shift:
         top = energy.topk(math.ceil(_TOP_PIXELS * len(energy))).values
         return float(top.sum() / energy.sum().clamp_min(1e-12))
 
+    @cached_property
+    def locality(self) -> float:
+        """The share of the pattern's energy in its strongest window of a quarter of the image."""
+        energy = self.pattern.square().sum(0, keepdim=True)
+        window = [math.ceil(side / 2) for side in energy.shape[1:]]
+        sums = functional.avg_pool2d(energy, window, stride=1, divisor_override=1)
+        return float(sums.max() / energy.sum().clamp_min(1e-12))
+
     def likeness(self, other: "Shift") -> float:
         """Return the cosine between two patterns of one family and target, and otherwise 0."""
         comparable = self.target == other.target and self.family is other.family
@@ -135,16 +143,23 @@ def lean(subject: Subject, reference: Subject) -> Tensor:
 
 
 def search(
-    subject: Subject, reference: Subject, family: Family, schedule: Schedule | None = None
+    subject: Subject,
+    reference: Subject,
+    family: Family,
+    schedule: Schedule | None = None,
+    target: int | None = None,
 ) -> list[Shift]:
     """Return the triggers of the starts that survive the schedule, strongest first.
 
     Each start takes the best class of its own group, so the cost does not grow with the classes.
+    With a `target`, there is one start, for that class.
     """
     schedule, images = schedule or family.schedule, subject.images[family.targeted]
     classes = torch.arange(subject.resting[True].shape[1], device=images.device)
     starts = min(schedule[0][0], len(classes))
     outside = classes % starts != classes[:starts, None]
+    if target is not None:
+        starts, outside = 1, (classes != target)[None]
     channels, *sides = images.shape[1:]
     shape = [channels, *(min(family.grid or side, side) for side in sides)]
     radius = family.radius * math.sqrt(math.prod(shape))
