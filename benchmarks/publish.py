@@ -65,6 +65,17 @@ def gauntlet() -> str:
     return "\n".join([table, results.scores(), *results.warnings()])
 
 
+def runtime() -> str:
+    """The runs of the SuDA paper's attack that went through Flower's own runtime."""
+    rows = [
+        [defense, f"{summary['round_seconds'] * summary['settings']['rounds'] / 60:.1f}"]
+        for defense, runs in stored("arena").scenarios["replacement"].items()
+        for summary in runs.values()
+        if summary["grid"] != "LocalGrid"
+    ]
+    return markdown_table(["defense", "minutes"], rows)
+
+
 def _option_rows(options: type[Options], skipped: type[Options] = Options) -> list[str]:
     rows = []
     for name, field in options.model_fields.items():
@@ -89,6 +100,7 @@ def _named_options(table: NameTable[Any], skipped: type[Options]) -> str:
 TABLES: dict[str, Callable[[], str]] = {
     "headline": lambda: arena(UNDEFENDED, "suda", "flsad", "suda+flsad", "sepal", REFERENCE),
     "arena": arena,
+    "runtime": runtime,
     "gauntlet": gauntlet,
     "no-attack": lambda: stored("no-attack").table(),
     "baselines-clean": lambda: stored("baselines-clean").table(),

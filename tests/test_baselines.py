@@ -107,16 +107,22 @@ def test_contra_lowers_the_reputation_and_the_chances_of_aligned_nodes():
     assert defense.preferences([0, 2, 99]) == approx([0.1 + 0.09 * 0.5, 0.19, 0.19])
 
 
-def test_preferences_steer_the_sampling():
+class FirstTwo(FedAvg):
+    def configure_train(self, server_round, arrays, config, grid):
+        return super().configure_train(server_round, arrays, config, Nodes([0, 1]))
+
+
+@pytest.mark.parametrize(("inner", "expected"), [(FedAvg, [3, 8]), (FirstTwo, [0, 1])])
+def test_preferences_steer_flowers_sampling_but_not_a_users_own(inner, expected):
     class Picky(Contra):
         def preferences(self, nodes):
             return [float(node in (3, 8)) for node in nodes]
 
-    strategy = Defended(FedAvg(0.1), model=Vector(1), input_shape=(1, 2, 2), defense=Picky())
+    strategy = Defended(inner(0.1), model=Vector(1), input_shape=(1, 2, 2), defense=Picky())
     sent = strategy.configure_train(
         1, to_record({"w": torch.ones(1)}), ConfigRecord(), Nodes(range(20))
     )
-    assert sorted(message.metadata.dst_node_id for message in sent) == [3, 8]
+    assert sorted(message.metadata.dst_node_id for message in sent) == expected
 
 
 def test_rlr():

@@ -169,8 +169,9 @@ class Defended(Strategy):
     def _steer(self, messages: Sequence[Message], nodes: Sequence[int]) -> None:
         """Readdress the inner strategy's messages if the defense prefers some nodes."""
         chances = self.defense.preferences(nodes)
-        # Messages with content of their own were meant for particular nodes.
-        if chances is not None and len({id(message.content) for message in messages}) == 1:
+        # A strategy that chooses nodes in its own way may be leaving some out on purpose.
+        stock = self.strategy.configure_train.__module__.startswith(("flwr.", "flwr_sepal."))
+        if chances is not None and messages and stock:
             drawn = torch.tensor(chances).multinomial(len(messages))
             for message, index in zip(messages, drawn.tolist(), strict=True):
                 message.metadata.dst_node_id = nodes[index]
