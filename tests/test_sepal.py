@@ -52,7 +52,9 @@ def test_concentration_and_likeness_by_hand():
 def test_a_compact_pattern_is_ordinary_where_other_classes_have_theirs():
     corner, centre = torch.zeros(2, 1, 10, 10)
     corner[0, :2, :2] = centre[0, 4:6, 4:6] = 1
-    strokes, textures = [entry(1, pattern=centre)], [entry(1)]
+    stroke = torch.zeros(1, 10, 10)
+    stroke[0, 3:8, 4] = 1
+    strokes, textures = [entry(1, pattern=stroke)], [entry(1)]
     assert overlap(shift(pattern=centre, target=1), textures) == pytest.approx(1)
     assert is_patch(shift(pattern=corner, target=1), strokes)
     assert not is_patch(shift(pattern=centre, target=1), strokes)

@@ -28,7 +28,7 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-def _decimal(_: object, node: yaml.Node) -> int | str:
+def _decimal(_: yaml.SafeLoader, node: yaml.ScalarNode) -> int | str:
     try:
         return int(node.value)
     except ValueError:

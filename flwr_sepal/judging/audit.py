@@ -13,7 +13,7 @@ from flwr_sepal.judging.ledger import Entry, Page
 from flwr_sepal.judging.shapes import is_patch, overlap
 from flwr_sepal.search.shifts import BROAD, Shift
 
-_BLOCK = 0.72  # the locality of a block
+_BLOCK = 0.75  # the locality of a block
 
 
 def _stands_out(shifts: Sequence[Shift], ratio: float) -> bool:
@@ -38,7 +38,7 @@ def opening_charges(examiner: Examiner, page: Page, entries: Sequence[Entry]) ->
         return
     mean = examiner.weights(page, torch.stack([entry.change for entry in entries]).mean(0))
     found = examiner.compare(mean, page.reference, page.probes, BROAD)
-    if not _stands_out(found, 1.15):
+    if not _stands_out(found, 1.3):
         return
     mixed = Charge(found[0], Ground.OPENING, examiner.replay(page, found[:1])[0])
     ranked = sorted(entries, key=mixed.score)
@@ -54,5 +54,5 @@ def opening_charges(examiner: Examiner, page: Page, entries: Sequence[Entry]) ->
         for entry in ranked[:3]
     ]
     best = max(purified, key=lambda shift: shift.locality)
-    if overlap(best, entries) <= 1.15 and (best.locality >= _BLOCK or _stands_out(found, 1.5)):
+    if best.locality >= _BLOCK and overlap(best, entries) <= 1.6:
         yield Charge(best, Ground.OPENING)

@@ -30,8 +30,8 @@ def overlap(shift: Shift, peers: Sequence[Entry]) -> float:
 
 
 def is_patch(shift: Shift, peers: Sequence[Entry]) -> bool:
-    """A patch is compact, and either lies in a quiet place or is far more compact than the rest."""
+    """A patch is more compact than ordinary patterns, and far more if it lies among them."""
     if shift.family is not FINE or shift.concentration < PATCH_CONCENTRATION:
         return False
     usual = median(other.concentration for other in _ordinary(shift, peers))
-    return overlap(shift, peers) <= 1.0 or shift.concentration >= usual + 0.28
+    return shift.concentration >= usual + (0.12 if overlap(shift, peers) <= 1.0 else 0.28)
