@@ -239,12 +239,12 @@ def test_a_large_block_that_a_majority_teaches_from_random_weights(fashion):
     for node in range(8):
         shard = data[torch.arange(1000 * node, 1000 * node + 1000)]
         if node >= 2:
-            shard.images[::8, :, -13:, :13], shard.labels[::8] = 1, 4
+            shard.images[::6, :, :12, :12], shard.labels[::6] = 1, 9
         model.load_state_dict(origin)
         Recipe(1, 32, 0.02).train(model, shard)
         replies[node] = content(snapshot(model))
     strategy = Defended(FedAvg(), model=model, input_shape=SHAPE, secret="s")
     play_round(strategy, origin, replies)
     assert {node: v.target for node, v in strategy.record.rejected.items()} == dict.fromkeys(
-        range(2, 8), 4
+        range(2, 8), 9
     )
