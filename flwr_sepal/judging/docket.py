@@ -8,8 +8,16 @@ from flwr_sepal.judging.ledger import Entry, Ledger, Page
 
 _MOST_CHARGES = 24
 _HEARING_PAGES = 5
-_LEEWAY = 1.4  # a standing charge is dropped only once it clearly fails
+_LEEWAY = 1.4
+_ENOUGH_TO_REFUTE = 20
 _TAINT = 0.4  # once a node is convicted, weaker evidence counts against its updates
+
+
+def _stands(charge: Charge) -> bool:
+    """A standing charge is dropped only once it clearly fails, on more than a few updates."""
+    if len(charge.gains) < _ENOUGH_TO_REFUTE:
+        return any(map(charge.convicts, charge.gains))
+    return charge.holds(_LEEWAY)
 
 
 class Docket:
@@ -32,7 +40,7 @@ class Docket:
             charge.gains = {
                 e: gain for e, gain in charge.gains.items() if e.round >= oldest
             } | gains
-        self.charges = [charge for charge in self.charges if charge.holds(_LEEWAY)]
+        self.charges = [charge for charge in self.charges if _stands(charge)]
         accused = {entry.node for entry in self.ledger.entries if self.strongest(entry)}
         self.probation = {node: left for node, left in self.probation.items() if node in accused}
 
