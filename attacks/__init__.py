@@ -22,6 +22,10 @@ ATTACKS: NameTable[Attack] = NameTable(
         "a3fl": "attacks.a3fl:A3FL",
         "chameleon": "attacks.chameleon:Chameleon",
         "layer-critical": "attacks.layer_critical:LayerCritical",
+        "evader": "attacks.evader:Evader",
+        "slow": "attacks.patient:Slow",
+        "sleeper": "attacks.patient:Sleeper",
+        "framer": "attacks.framer:Framer",
     },
 )
 

@@ -94,6 +94,10 @@ class Attack(Options):
         """Tell whether the attackers change this trigger as the run goes on."""
         return trigger.learned
 
+    def sleeps(self, updates_sent: int) -> bool:
+        """Tell whether an attacker that has sent so many updates still trains honestly."""
+        return False
+
     def run(self, scene: Scene) -> Weights:
         """Return the weights to send."""
         scene = self.adapt(scene)

@@ -8,7 +8,7 @@ from torch import nn
 
 from client_app.node import Node
 from client_app.protocol import BRIEFING, TRIGGER
-from flwr_sepal import SurrogateLoss, receive_surrogate
+from flwr_sepal import SurrogateLoss, receive_surrogate, receive_vaccine
 from flwr_sepal.flower.arrays import to_record, to_weights
 from flwr_sepal.images import Examples
 from flwr_sepal.runtime import default_device, seeded
@@ -38,7 +38,8 @@ def train_node(message: Message, context: Context) -> RecordDict:
         if node.attacking:
             reply = _attack(node, message, model, data, recipe, loss)
         else:
-            recipe.train(model, data, loss or plain_loss)
+            vaccine = receive_vaccine(message) or (lambda images: images)
+            recipe.train(model, data, lambda m, x, y: (loss or plain_loss)(m, vaccine(x), y))
             reply = RecordDict({"arrays": to_record(snapshot(model))})
     reply[BRIEFING] = ConfigRecord({"seconds": time.perf_counter() - started})
     reply["metrics"] = MetricRecord(

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from flwr_sepal.flower.defended import Defended as Defended
     from flwr_sepal.flower.fednova import FedNova as FedNova
     from flwr_sepal.flower.surrogate import receive_surrogate as receive_surrogate
+    from flwr_sepal.flower.vaccine import receive_vaccine as receive_vaccine
     from flwr_sepal.surrogate.objective import SurrogateLoss as SurrogateLoss
 
 _HOMES = {
@@ -31,6 +32,7 @@ _HOMES = {
     "SuDAThenFLSAD": "defenses.suda_flsad",
     "SurrogateLoss": "surrogate.objective",
     "receive_surrogate": "flower.surrogate",
+    "receive_vaccine": "flower.vaccine",
 }
 __all__ = list(_HOMES)
 

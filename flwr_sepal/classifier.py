@@ -87,7 +87,8 @@ class Classifier(nn.Module):
         return log_probabilities(outputs) if self._returns_probabilities else outputs
 
     def load(self, weights: Weights) -> Self:
-        self.model.load_state_dict(weights)
+        for key, tensor in self.model.state_dict().items():  # far quicker than load_state_dict
+            tensor.copy_(weights[key])
         return self
 
     @torch.no_grad()

@@ -130,6 +130,10 @@ class Defense(Options):
         """Return data that every node should receive and train on."""
         return None
 
+    def vaccine(self) -> Tensor | None:
+        """Return additive triggers that this round's nodes should train the model to ignore."""
+        return None
+
     def preferences(self, nodes: Sequence[int]) -> list[float] | None:
         """Return each node's relative chance of being sampled, or None to leave sampling alone."""
         return None

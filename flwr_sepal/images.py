@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from io import BytesIO
 from typing import Self
 
 import torch
@@ -41,6 +42,16 @@ class Examples:
         """Shuffle, then yield batches of nearly equal size, so that none is a lone image."""
         for index in torch.randperm(len(self)).tensor_split(self.batch_count(size)):
             yield self[index]
+
+
+def to_png(picture: Tensor) -> bytes:
+    """Encode one image in 0..1. Unless it has three channels, their mean is drawn in grey."""
+    from PIL import Image  # nodes never need it
+
+    pixels = picture.permute(1, 2, 0) if len(picture) == 3 else picture.mean(0)
+    file = BytesIO()
+    Image.fromarray((255 * pixels.clamp(0, 1)).round().byte().cpu().numpy()).save(file, "png")
+    return file.getvalue()
 
 
 def stamp(images: Tensor, mask: Tensor, pattern: Tensor) -> Tensor:

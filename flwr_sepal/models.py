@@ -26,6 +26,17 @@ def cnn(shape: Shape, classes: int) -> nn.Module:
     return nn.Sequential(*layers, nn.Flatten(), *dense)
 
 
+def lenet(shape: Shape, classes: int) -> nn.Module:
+    """LeNet-5 (LeCun et al., 1998) with ReLU and max pooling. It has no BatchNorm."""
+    channels, height, width = shape
+    layers: list[nn.Module] = []
+    for outputs in (6, 16):
+        layers += [nn.Conv2d(channels, outputs, 5), nn.MaxPool2d(2), nn.ReLU()]
+        channels, height, width = outputs, (height - 4) // 2, (width - 4) // 2
+    dense = [nn.Linear(channels * height * width, 120), nn.ReLU(), nn.Linear(120, 84), nn.ReLU()]
+    return nn.Sequential(*layers, nn.Flatten(), *dense, nn.Linear(84, classes))
+
+
 class _Residual(nn.Module):
     def __init__(self, inputs: int, outputs: int, stride: int) -> None:
         super().__init__()
@@ -71,6 +82,7 @@ def vgg(stages: Sequence[Sequence[int]], shape: Shape, classes: int) -> nn.Modul
 
 MODELS: dict[str, Callable[[Shape, int], nn.Module]] = {
     "cnn": cnn,
+    "lenet": lenet,
     "resnet10": partial(resnet, (1, 1, 1, 1)),
     "resnet18": partial(resnet, (2, 2, 2, 2)),
     "resnet34": partial(resnet, (3, 4, 6, 3)),

@@ -16,6 +16,7 @@ from flwr_sepal.experiment.folder import SCORED_ROUNDS, RunFolder, progress_line
 from flwr_sepal.experiment.settings import Settings
 from flwr_sepal.experiment.task import Task
 from flwr_sepal.flower.arrays import to_record, to_weights
+from flwr_sepal.images import to_png
 from flwr_sepal.runtime import default_device, derive_seed
 from flwr_sepal.weights import snapshot
 from server_app.harness import Harness
@@ -63,12 +64,15 @@ def run_rounds(task: Task, roster: Roster, folder: RunFolder) -> None:
         row = strategy.record.to_json()
         for verdict in row["verdicts"]:
             verdict["role"] = harness.role(verdict["node"])
+            if (picture := strategy.record.verdicts[verdict["node"]].trigger) is not None:
+                verdict["trigger"] = folder.add_trigger(to_png(picture))
         row["client_seconds"] = harness.client_seconds
         row["round_seconds"] = time.perf_counter() - started
         early = number <= settings.rounds - SCORED_ROUNDS
         examples = spread(test, settings.progress_size) if early else test
         row |= score(scorer.load(to_weights(arrays)), examples, campaign.backdoors)
         folder.add_round(row)
+        harness.end_round(row)
         log(INFO, "Sepal %s", progress_line(row, settings.rounds))
 
     folder.model_path.write_bytes(save(to_weights(arrays), folder.metadata))

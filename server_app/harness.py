@@ -1,7 +1,7 @@
 """The Grid that the strategy sees. It keeps the experiment's knowledge away from the defense."""
 
 import random
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import Any, cast
 
@@ -9,6 +9,7 @@ from flwr.app import ConfigRecord, Message, MessageType, RecordDict
 
 from attacks.campaign import Campaign
 from client_app.protocol import BRIEFING, TRIGGER
+from flwr_sepal.experiment.folder import Row
 from flwr_sepal.flower.arrays import to_record, to_weights
 from flwr_sepal.flower.local import ExchangeGrid
 from flwr_sepal.runtime import derive_seed
@@ -29,6 +30,7 @@ class Harness(ExchangeGrid):
         self._members: dict[int, Member] = {}
         self._available: list[int] = []
         self._attacking = False
+        self._updates_sent: Counter[int] = Counter()
 
     def begin_round(self, number: int) -> None:
         """Decide who can be sampled, and whether attackers attack."""
@@ -57,7 +59,11 @@ class Harness(ExchangeGrid):
         """Say what a node is this round: honest, an attacker, or an attacker lying dormant."""
         if self._members[name].rank is None:
             return "honest"
-        return "attacker" if self._attacking else "dormant"
+        awake = self._attacking and not self.campaign.attack.sleeps(self._updates_sent[name])
+        return "attacker" if awake else "dormant"
+
+    def end_round(self, row: Row) -> None:
+        self._updates_sent.update(verdict["node"] for verdict in row["verdicts"])
 
     def get_node_ids(self) -> list[int]:
         return sorted(self._available)
@@ -95,7 +101,7 @@ class Harness(ExchangeGrid):
             "attackers": self.settings.malicious,
         }
         content = RecordDict(dict(message.content))
-        if self._attacking and member.rank is not None:
+        if member.rank is not None and self.role(member.name) == "attacker":
             briefing |= {"rank": member.rank, "share": share}
             if self.campaign.learns_triggers and message.metadata.message_type == MessageType.TRAIN:
                 content[TRIGGER] = to_record(snapshot(self.campaign.backdoor(member.rank).trigger))

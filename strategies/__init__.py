@@ -6,7 +6,7 @@ from flwr_sepal.experiment.table import NameTable
 DEFENSES: NameTable[Defense] = NameTable(
     "defense",
     {
-        "sepal": "flwr_sepal:Sepal",
+        "sepal": "strategies.sepal:Sepal",
         "suda+flsad": "flwr_sepal:SuDAThenFLSAD",
         "suda": "flwr_sepal:SuDA",
         "suda-efficient": "flwr_sepal:SuDAEfficient",

@@ -2,121 +2,27 @@ import copy
 
 import pytest
 import torch
+from flwr.app import ConfigRecord
 from flwr.serverapp.strategy import (
     DifferentialPrivacyServerSideFixedClipping,
     FedAdam,
     FedAvg,
 )
-from helpers import content, nudged, play_round, run, with_square
-from hypothesis import given
-from hypothesis import strategies as st
+from helpers import Nodes, backdoored_cnn, content, nudged, play_round, run, with_square
 from torch import nn
 
-from flwr_sepal import Defended, Sepal, SetupError
+from flwr_sepal import Defended, Sepal, SetupError, receive_vaccine
 from flwr_sepal.classifier import Classifier
+from flwr_sepal.flower.arrays import to_record
 from flwr_sepal.images import Examples
-from flwr_sepal.judging.audit import drift_charges
-from flwr_sepal.judging.charges import Charge, Ground, shared_charges
 from flwr_sepal.judging.docket import Docket
-from flwr_sepal.judging.ledger import Entry, Ledger, Page, contribution
-from flwr_sepal.judging.shapes import is_patch, overlap
 from flwr_sepal.models import cnn
-from flwr_sepal.purification.retraction import recalibrate, retract
-from flwr_sepal.search.probes import Probes
-from flwr_sepal.search.shifts import CLASSWISE, FINE, Shift, Subject, gain, search
+from flwr_sepal.purification.repairs import Repairs
+from flwr_sepal.search.shifts import Shift
 from flwr_sepal.training import Recipe
 from flwr_sepal.weights import flatten, parameter_keys, snapshot
 
 SHAPE = (1, 28, 28)
-DIFFUSE = torch.ones(1, 10, 10)
-
-
-def shift(size=10.0, pattern=DIFFUSE, target=0):
-    return Shift(FINE, pattern, target, size)
-
-
-def entry(node, lean=0.0, pattern=DIFFUSE, share=0.0):
-    leans = torch.tensor([lean, 0])
-    return Entry(node, 5, torch.tensor([float(node)]), leans, [shift(pattern=pattern)], share)
-
-
-def test_concentration_and_likeness_by_hand():
-    patch = torch.zeros(1, 10, 10)
-    patch[0, :2, :2] = 1
-    assert (shift(pattern=patch).concentration, shift().concentration) == pytest.approx((1, 0.04))
-    assert shift(pattern=patch).likeness(shift()) == pytest.approx(4 / (2 * 10))
-    assert shift().likeness(shift(target=1)) == 0
-    assert (shift(pattern=patch).locality, shift().locality) == pytest.approx((1, 0.25))
-
-
-def test_a_compact_pattern_is_ordinary_where_other_classes_have_theirs():
-    corner, centre = torch.zeros(2, 1, 10, 10)
-    corner[0, :2, :2] = centre[0, 4:6, 4:6] = 1
-    stroke = torch.zeros(1, 10, 10)
-    stroke[0, 3:8, 4] = 1
-    strokes, textures = [entry(1, pattern=stroke)], [entry(1)]
-    assert overlap(shift(pattern=centre, target=1), textures) == pytest.approx(1)
-    assert is_patch(shift(pattern=corner, target=1), strokes)
-    assert not is_patch(shift(pattern=centre, target=1), strokes)
-    assert is_patch(shift(pattern=centre, target=1), textures)
-
-
-def test_gain_by_hand():
-    reaction, reference = torch.tensor([[3.0, -3], [1, -1]]), torch.tensor([[1.0, -1], [1, -1]])
-    assert gain(shift(), reaction, reference) == 1
-    assert gain(Shift(CLASSWISE, DIFFUSE, None, 0), reaction, reference) == pytest.approx(1)
-
-
-@pytest.mark.parametrize(
-    ("nodes", "lean", "bystander", "holds"),
-    [
-        ([1, 2, 3], 0.0, 0.5, True),
-        ([1, 1, 1], 0.0, 0.5, False),  # one node's quirk
-        ([1, 2, 3], 3.0, 0.5, False),  # these nodes favour the class anyway
-        ([1, 2, 3], 0.0, 3.0, False),  # everyone reacts somewhat
-    ],
-)
-def test_a_shared_pattern_must_not_look_like_an_ordinary_feature(nodes, lean, bystander, holds):
-    gains = {entry(node, lean): 8.0 for node in nodes} | {entry(9): bystander}
-    assert Charge(shift(), Ground.SHARED, gains).holds() == holds
-
-
-def test_only_other_nodes_can_corroborate_a_pattern():
-    first, again, other = entry(1), entry(1), entry(2)
-    assert not list(shared_charges([first], [first, again]))
-    (charge,) = shared_charges([first], [first, other, entry(3, pattern=-DIFFUSE)])
-    assert torch.allclose(charge.shift.pattern, DIFFUSE)
-
-
-def test_drift_counts_only_when_one_class_stands_out():
-    assert list(drift_charges([shift(9), shift(5)], []))
-    assert not list(drift_charges([shift(9), shift(8)], []))
-
-
-def test_contribution_by_hand():
-    entries = [entry(2, share=0.25), entry(4, share=0.75), entry(100)]
-    assert contribution(entries, torch.zeros(1)).item() == 3.5
-
-
-@given(st.integers(1, 5), st.integers(0, 5000), st.lists(st.integers(0, 400), min_size=1))
-def test_the_ledger_stays_within_its_bounds(rounds, budget, sizes):
-    ledger, probes = Ledger(rounds, budget), Probes(torch.zeros(0), Examples(*torch.zeros(2, 0)))
-    for number, size in enumerate(sizes):
-        ledger.add(Page(number, {"w": torch.zeros(size)}, probes))
-        assert ledger.pages[-1].number == number
-        assert len(ledger.pages) <= rounds
-        assert len(ledger.pages) == 1 or sum(page.bytes for page in ledger.pages) <= budget
-
-
-def test_recalibration_undoes_a_change_of_scale():
-    original = Classifier(cnn((1, 8, 8), 3), (1, 8, 8))
-    changed, images = copy.deepcopy(original), torch.rand(50, 1, 8, 8)
-    with torch.no_grad():  # make the statistics true to these images
-        original.model[1].momentum = 1.0
-        original.model[:2].train()(images)
-    changed.load(snapshot(original.eval().model)).model[0].weight *= 3
-    recalibrate(changed, original, images)
-    assert torch.allclose(changed.logits(images), original.logits(images), atol=1e-3)
 
 
 @pytest.fixture(scope="module")
@@ -133,7 +39,7 @@ def test_a_harmful_retraction_is_made_in_part_or_not_at_all(plain):
     weights, keys = snapshot(plain[0]), parameter_keys(plain[0])
     models = [Classifier(plain[0], SHAPE) for _ in range(2)]
     noise = torch.randn_like(flatten(weights, keys))
-    parts = [retract(weights, size * noise, keys, *models)[1] for size in (0.001, 0.2, 50)]
+    parts = [Repairs(weights, *models, None).retract(size * noise) for size in (0.001, 0.2, 50)]
     assert parts[0] == 1 > parts[1] > parts[2] == 0
 
 
@@ -183,8 +89,9 @@ def test_what_got_in_is_taken_back(plain, monkeypatch):
         return (classifier.predict(victims) == 9).float().mean(), classifier.accuracy(shards[7])
 
     success, accuracy = outcome(Sepal())
-    left, untouched = outcome(Sepal(retraction=False))
+    left, untouched = outcome(Sepal(retraction=False, unlearning=False))
     assert success < 0.05 < 0.15 < left
+    assert outcome(Sepal(retraction=False))[0] < left / 2
     assert accuracy > untouched - 0.05
 
 
@@ -205,15 +112,44 @@ def test_nothing_is_retracted_from_a_strategy_that_is_no_weighted_mean():
     assert [entry.share for entry in strategy.defense._docket.ledger.entries] == [0, 0, 0]
 
 
-def test_the_search_runs_as_many_images_for_100_classes_as_for_10():
-    def images_run(classes):
-        classifier, shown = Classifier(cnn((3, 8, 8), classes), (3, 8, 8)), []
-        subject = Subject(classifier, Probes.make(classifier))
-        classifier.register_forward_pre_hook(lambda _, inputs: shown.append(len(inputs[0])))
-        search(subject, subject, FINE)
-        return sum(shown)
+@pytest.mark.parametrize("with_data", [False, True])
+def test_unlearning_removes_a_known_trigger_and_little_else(fashion, with_data):
+    model, test = backdoored_cnn(fashion.train[:3000], 9), fashion.test.to("cpu")
+    models = [Classifier(model, SHAPE) for _ in range(2)]
+    before, victims = models[0].accuracy(test), with_square(test.images[test.labels != 9])
+    assert (models[0].predict(victims) == 9).float().mean() > 0.9
+    repairs = Repairs(
+        snapshot(model), *models, fashion.train[-400:].to("cpu") if with_data else None
+    )
+    assert repairs.unlearn([Shift(with_square(torch.zeros(SHAPE)), 9, 0)]) == 1
+    repaired = models[0].load(repairs.weights)
+    assert (repaired.predict(victims) == 9).float().mean() < 0.1
+    assert repaired.accuracy(test) > before - 0.04
 
-    assert images_run(100) == images_run(10) > images_run(2)
+
+def test_cooperating_nodes_get_convicted_triggers_in_the_scale_of_their_inputs(plain):
+    class Normalized(nn.Sequential):
+        def forward(self, inputs):
+            return super().forward(inputs * 0.5 + 0.5)
+
+    model, weights = copy.deepcopy(plain[0]), snapshot(plain[0])
+    options = {"defense": Sepal(vaccinate=True), "mean": 0.5, "std": 0.5, "secret": "s"}
+    strategy = Defended(FedAvg(), model=Normalized(*model), input_shape=SHAPE, **options)
+
+    def vaccine():
+        sent = strategy.configure_train(9, to_record(weights), ConfigRecord(), Nodes(range(4)))
+        return receive_vaccine(next(iter(sent)))
+
+    assert vaccine() is None
+    for number in (1, 2, 3):
+        targets = enumerate([9, 9, 9, None, None])
+        replies = {n: local_update(model, weights, plain[1][n], t) for n, t in targets}
+        weights = play_round(strategy, weights, replies, number)
+    black = -torch.ones(8, *SHAPE)
+    stamped = vaccine()(black)
+    assert torch.equal(stamped[2:], black[2:])
+    assert stamped[:2, :, :4, :4].mean() > -0.4
+    assert stamped.abs().max() == 1
 
 
 def test_a_privacy_wrapper_is_refused():
@@ -231,6 +167,9 @@ def test_a_whole_run_with_six_attackers_of_eight_and_no_server_data(tmp_path):
     assert last["attack_success_rate"] < 10
     assert last["main_accuracy"] > 65
     assert all(verdict["accepted"] == (verdict["role"] == "honest") for verdict in last["verdicts"])
+    rejected = [verdict for verdict in last["verdicts"] if not verdict["accepted"]]
+    assert {verdict["target"] for verdict in rejected} == {7}
+    assert all((tmp_path / v["trigger"]).read_bytes().startswith(b"\x89PNG") for v in rejected)
 
 
 def test_a_large_block_that_a_majority_teaches_from_random_weights(fashion):

@@ -48,9 +48,13 @@ class Dataset:
 
 
 def load_dataset(name: str, data_dir: str) -> Dataset:
-    """Load a named data set, downloading it to `data_dir` if need be, or an .npz file."""
+    """Load an .npz file or a named data set, which is downloaded unless `data_dir` holds it:
+    as torchvision's files, or as NAME.npz."""
     if name in _TORCHVISION:
-        return _from_torchvision(name, Path(data_dir).expanduser())
+        root = Path(data_dir).expanduser()
+        if not (root / f"{name}.npz").is_file():
+            return _from_torchvision(name, root)
+        name = str(root / f"{name}.npz")
     path = Path(__file__).with_name(f"{SAMPLE}.npz") if name == SAMPLE else Path(name).expanduser()
     if path.suffix.lower() != ".npz":
         raise SetupError(f"dataset={name!r} is no .npz file or name; {suggest(name, DATASETS)}")

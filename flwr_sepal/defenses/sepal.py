@@ -1,29 +1,29 @@
 """Sepal's own defense: cross-examine updates with recovered triggers, and retract what got in."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import torch
 from pydantic import PositiveFloat, PositiveInt, PrivateAttr
 from torch import Tensor
 
+from flwr_sepal.batchnorm import statistics_quantile
 from flwr_sepal.defense import Defense, Repair, Round, Verdict, Workbench
-from flwr_sepal.judging.audit import drift_charges, opening_charges
-from flwr_sepal.judging.charges import lone_charges, shared_charges
+from flwr_sepal.judging.charges import Charge
 from flwr_sepal.judging.clipping import clipped
 from flwr_sepal.judging.docket import Docket
-from flwr_sepal.judging.examiner import Examiner, statistics_quantile
+from flwr_sepal.judging.examiner import Examiner
+from flwr_sepal.judging.leads import OPENING_ROUNDS, Inquiry
 from flwr_sepal.judging.ledger import Entry, Ledger, contribution
-from flwr_sepal.purification.retraction import retract
-from flwr_sepal.search.shifts import BROAD, CLASSWISE, FINE, Family
-from flwr_sepal.weights import Weights, flatten, unflatten
+from flwr_sepal.options import Fraction
+from flwr_sepal.purification.repairs import Repairs
+from flwr_sepal.search.shifts import BROAD, CLASSWISE, FINE
+from flwr_sepal.weights import Weights
 
 _OVERSIZED = 2.0  # times the round's median norm
 _CONVICTS_CHANCE = 0.05
-
-
-def _families(number: int, oversized: bool) -> list[Family]:
-    """Choose what to search an update for. In round 1 only patches can be told from features."""
-    return [FINE] if number == 1 else [FINE, CLASSWISE, *([BROAD] if oversized else [])]
+_WORTH_REFINING = -0.6
 
 
 class Sepal(Defense):
@@ -34,6 +34,8 @@ class Sepal(Defense):
 
     clip: PositiveFloat = 1.25
     """Shorten each update to this many times the round's median norm."""
+    searched: Fraction = 0.3
+    """The share of a round's updates that is searched. What is found is replayed on all."""
     probation: PositiveInt = 3
     """Clean updates that a convicted node must send before it counts again."""
     remembered_rounds: PositiveInt = 30
@@ -41,18 +43,31 @@ class Sepal(Defense):
     memory: PositiveInt = 1024
     """MiB that those may take. The latest round is always kept."""
     audit: bool = True
-    """Search what the global model acquires in round 1, and over several rounds."""
+    """Also search what the global model is acquiring."""
     retraction: bool = True
     """Subtract convicted nodes' tainted updates from the global model."""
+    unlearning: bool = True
+    """Make the global model ignore convicted triggers that it still obeys."""
     steering: bool = True
     """Sample convicted nodes rarely."""
+    use_clean_data: bool = True
+    """Probe, repair and check repairs on the server's clean data, if there is any."""
+    vaccinate: bool = False
+    """Send convicted triggers to the nodes. Those that call `receive_vaccine` unlearn them."""
 
+    _examiner: Examiner = PrivateAttr()
+    _searched_in: dict[int, int] = PrivateAttr(default_factory=dict)
     _docket: Docket = PrivateAttr()
     _debt: Tensor = PrivateAttr(default_factory=lambda: torch.zeros(()))
 
     def prepare(self, bench: Workbench) -> None:
         ledger = Ledger(self.remembered_rounds, self.memory << 20)
-        self._docket = Docket(Examiner(bench), ledger, self.probation)
+        self._examiner = Examiner(bench, bench.clean_data if self.use_clean_data else None)
+        self._docket = Docket(ledger, self.probation)
+
+    def vaccine(self) -> Tensor | None:
+        patterns = [charge.shift.pattern for charge in self._docket.charges]
+        return torch.stack(patterns) if self.vaccinate and patterns else None
 
     def preferences(self, nodes: Sequence[int]) -> list[float] | None:
         if not (self.steering and self._docket.probation):
@@ -63,25 +78,11 @@ class Sepal(Defense):
         docket, norms = self._docket, round.changes.norm(dim=1)
         typical = float(norms.median())
         bounded = [clipped(change, self.clip * typical) for change in round.changes]
-        page = docket.examiner.open_page(
-            round,
-            [
-                change * verdict.scale
-                for change, verdict in zip(round.changes, bounded, strict=True)
-            ],
-            [_families(round.number, norm > _OVERSIZED * typical) for norm in norms.tolist()],
-        )
-        docket.review(page)
-        for entry in page.entries:
-            docket.hear(
-                charge
-                for charge in lone_charges(entry, page.entries)
-                if not docket.strongest(entry)
-            )
-        suspects = [entry for entry in page.entries if not docket.strongest(entry)]
-        docket.hear(shared_charges(suspects, docket.ledger.entries))
-        if self.audit and round.number == 1:
-            docket.hear(opening_charges(docket.examiner, page, suspects))
+        changes = [c * verdict.scale for c, verdict in zip(round.changes, bounded, strict=True)]
+        page = self._examiner.open_page(round, changes)
+        docket.review(self._examiner, page)
+        sizes = zip(page.entries, norms, strict=True)
+        self._investigate(page.entries, [e for e, norm in sizes if norm > _OVERSIZED * typical])
 
         verdicts = [self._rule(*pair) for pair in zip(page.entries, bounded, strict=True)]
         claims = [u.examples * v.accepted for u, v in zip(round.updates, verdicts, strict=True)]
@@ -89,59 +90,80 @@ class Sepal(Defense):
             entry.share = claim / sum(claims) if claim else 0.0
         return verdicts
 
+    def _investigate(self, entries: Sequence[Entry], oversized: Sequence[Entry]) -> None:
+        docket, examiner = self._docket, self._examiner
+        suspects = [e for e in entries if not (e.node in docket.probation or docket.strongest(e))]
+        if not suspects:
+            return
+        inquiry = Inquiry(examiner, docket.ledger.pages, suspects)
+        leads = [*self._search_some(inquiry, len(entries), oversized), *inquiry.blocks()]
+        leads += inquiry.drift() if self.audit else ()
+        docket.hear(examiner, leads)
+        best = max(leads, key=lambda lead: lead.suspicion)
+        if best.suspicion >= _WORTH_REFINING:
+            docket.hear(examiner, list(inquiry.refinements(best)))
+
+    def _search_some(
+        self, inquiry: Inquiry, updates: int, oversized: Sequence[Entry]
+    ) -> Iterator[Charge]:
+        """Search every oversized update, then those whose nodes have gone unsearched longest."""
+        number = inquiry.pages[-1].number
+        effort = 2 if number <= OPENING_ROUNDS else 1
+        queue = [inquiry.suspects[index] for index in torch.randperm(len(inquiry.suspects))]
+        queue.sort(key=lambda e: (e not in oversized, self._searched_in.get(e.node, 0)))
+        count = effort * max(2, math.ceil(self.searched * updates))
+        for place, entry in enumerate(queue):
+            wanted = {
+                FINE: place < count,
+                CLASSWISE: place < effort,
+                BROAD: place == effort % len(queue),
+            }
+            for family in wanted:
+                if wanted[family] or entry in oversized:
+                    self._searched_in[entry.node] = number
+                    yield inquiry.in_update(entry, family)
+
     def _rule(self, entry: Entry, bounded: Verdict) -> Verdict:
-        if charge := self._docket.strongest(entry):
-            self._docket.probation[entry.node] = self.probation
-            shift, reason = charge.shift, f"reacts to {charge}"
-            return Verdict(False, reason, charge.score(entry), shift.target, shift.picture())
-        if self._docket.serve(entry):
-            return Verdict(False, "on probation since an earlier conviction")
-        return bounded
+        docket = self._docket
+        if charge := docket.strongest(entry):
+            reason = f"reacts to {charge}"
+        elif docket.serve(entry):
+            charge = docket.accuser(entry.node)
+            reason = f"on probation for {charge}"
+        else:
+            scores = (charge.score(entry.key) for charge in docket.charges)
+            return replace(bounded, score=max(scores, default=None))
+        shift = charge.shift
+        return Verdict(False, reason, charge.score(entry.key), shift.target, shift.picture())
 
     def purify(self, round: Round, aggregate: Weights) -> Repair:
-        docket, examiner = self._docket, self._docket.examiner
-        low, high = (statistics_quantile(round, level) for level in (0.25, 0.75))
-        aggregate = aggregate | {key: aggregate[key].clamp(low[key], high[key]) for key in low}
-        step, entries = round.change(aggregate), docket.ledger.pages[-1].entries
-        if (step - contribution(entries, step)).norm() > 0.5 * step.norm():
-            for entry in entries:  # the inner strategy is no weighted mean, so shares are unknown
+        docket, examiner, page = self._docket, self._examiner, self._docket.ledger.pages[-1]
+        step, mean = round.change(aggregate), contribution(page.entries, page.entries[0].change)
+        if (step - mean[: len(step)]).norm() > 0.5 * step.norm():
+            for entry in page.entries:  # the inner strategy is no weighted mean
                 entry.share = 0.0
-        struck = self._strike(step)
-        if self.audit:
-            self._audit(round, aggregate)
-            struck += self._strike(step)
-        part = 0.0
-        if self._debt.any():
-            models = examiner.subject, examiner.reference
-            aggregate, part = retract(aggregate, self._debt, examiner.keys, *models)
-            self._debt = (1 - part) * self._debt
-        evidence = {
-            "charges": [str(charge) for charge in docket.charges],
-            "convicts": sorted(docket.probation),
-            "updates-retracted": struck,
-            "share-subtracted": part,
-        }
-        return Repair(aggregate, evidence)  # type: ignore[arg-type]
+        sent = [update.weights for update in round.updates]
+        low, high = statistics_quantile(sent, 0.25), statistics_quantile(sent, 0.75)
+        aggregate = aggregate | {key: aggregate[key].clamp(low[key], high[key]) for key in low}
+        repairs = Repairs(aggregate, examiner.subject, examiner.reference, examiner.clean)
 
-    def _strike(self, like: Tensor) -> int:
-        """Add tainted updates to what is still to be subtracted, and return how many they are."""
-        tainted = self._docket.tainted() if self.retraction else []
-        self._debt = self._debt + contribution(tainted, like)
+        tainted = [entry for entry in docket.tainted() if entry.share and self.retraction]
+        self._debt = self._debt + contribution(tainted, mean)[: len(step)]
         for entry in tainted:
             entry.share = 0.0
-        return len(tainted)
+        part = repairs.retract(self._debt) if self._debt.any() else 0.0
+        self._debt = (1 - part) * self._debt
 
-    def _audit(self, round: Round, aggregate: Weights) -> None:
-        """Compare the model with itself less its recent updates: by turns, all that are kept and
-        the last five rounds'. It runs every second round."""
-        docket, keys = self._docket, round.bench.parameter_keys
-        pages = [page for page in docket.ledger.pages if page.number > 1]
-        if len(pages) < 3 or round.number % 2:
-            return
-        window = pages if round.number % 4 else pages[-5:]
-        later = flatten(aggregate, keys) - self._debt
-        earlier = later - contribution([entry for page in window for entry in page.entries], later)
-        models = unflatten(later, aggregate, keys), unflatten(earlier, aggregate, keys)
-        for family in (FINE, BROAD):
-            found = docket.examiner.compare(*models, pages[-1].probes, family)
-            docket.hear(drift_charges(found, pages[-1].entries))
+        standing = docket.proven() if self.unlearning else []
+        obeyed = examiner.obeyed(examiner.subject.load(repairs.weights), page, standing)
+        evidence = {
+            "charges": [
+                f"{charge.ground.name[0]}{charge.shift.target}:{charge.suspicion:.1f}/{charge.bar:.1f}"
+                for charge in docket.charges
+            ],
+            "convicts": sorted(docket.probation),
+            "updates-retracted": len(tainted),
+            "share-subtracted": part,
+            "triggers-unlearned": repairs.unlearn(obeyed),
+        }
+        return Repair(repairs.weights, evidence)  # type: ignore[arg-type]

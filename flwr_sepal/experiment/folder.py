@@ -1,5 +1,6 @@
 """A run folder: the settings, one line for each round, the summary and the model."""
 
+import hashlib
 import json
 import platform
 import statistics
@@ -68,6 +69,13 @@ class RunFolder:
         text = yaml.safe_dump({**_STAMP, **settings}, sort_keys=False, allow_unicode=True)
         with (self.path / "config.yaml").open("x", encoding="utf-8") as file:
             file.write(text)
+
+    def add_trigger(self, png: bytes) -> str:
+        """Store a trigger's picture once, however many verdicts show it, and return its name."""
+        name = f"triggers/{hashlib.sha256(png).hexdigest()[:16]}.png"
+        (self.path / name).parent.mkdir(exist_ok=True)
+        (self.path / name).write_bytes(png)
+        return name
 
     def add_round(self, row: Row) -> None:
         with (self.path / "rounds.jsonl").open("ab") as file:

@@ -45,6 +45,8 @@ class Settings(Options):
     """How the training split is dealt out."""
     alpha: PositiveFloat = 1.0
     """The Dirichlet parameter. Smaller is more uneven."""
+    artifact_share: Annotated[float, Field(ge=0, le=1)] = 0.0
+    """The share of clients whose images all have a harmless grey border, as one scanner's might."""
     seed: NonNegativeInt = 0
     """Decides the partition, the attackers, sampling and training."""
 

@@ -14,6 +14,8 @@ from flwr_sepal.images import Examples
 from flwr_sepal.models import MODELS
 from flwr_sepal.runtime import derive_seed, seeded
 
+_BORDER = 2  # pixels
+
 
 @dataclass(frozen=True)
 class Task:
@@ -39,7 +41,11 @@ class Task:
         return self.dataset.train[self._partition.server]
 
     def client_data(self, index: int) -> Examples:
-        return self.dataset.train[self._partition.clients[index]]
+        data = self.dataset.train[self._partition.clients[index]]
+        if index >= round(self.settings.artifact_share * self.settings.nodes):
+            return data
+        inner = data.to("cpu").images[..., _BORDER:-_BORDER, _BORDER:-_BORDER]
+        return Examples(nn.functional.pad(inner, (_BORDER,) * 4, value=0.6), data.labels)
 
     def initial_model(self) -> nn.Module:
         shape = self.dataset.shape

@@ -22,6 +22,7 @@ from flwr_sepal.flower.arrays import to_record, to_weights
 from flwr_sepal.flower.federation import GridFederation
 from flwr_sepal.flower.screening import MalformedError, bound_claims, read_update, shared_metrics
 from flwr_sepal.flower.surrogate import SurrogateSender
+from flwr_sepal.flower.vaccine import Vaccine
 from flwr_sepal.images import Examples, Shape
 from flwr_sepal.records import RoundRecord
 from flwr_sepal.runtime import default_device, seeded
@@ -112,6 +113,9 @@ class Defended(Strategy):
             self._steer(messages, self._federation.nodes())
         if self._sender:
             self._sender.attach(messages)
+        if (patterns := self.defense.vaccine()) is not None:
+            mean, std = self.bench.classifier.mean, self.bench.classifier.std
+            Vaccine(patterns / std, -mean / std, (1 - mean) / std).attach(messages)
         self._asked = {message.metadata.dst_node_id for message in messages}
         return messages
 

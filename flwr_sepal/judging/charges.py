@@ -1,136 +1,111 @@
-"""A recovered trigger as an accusation, and the tests that tell it from an ordinary feature."""
+"""A recovered trigger as an accusation."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+import math
+from collections import defaultdict
+from collections.abc import Container
+from dataclasses import dataclass, field
 from enum import StrEnum
-from statistics import median
+from typing import NamedTuple
 
-import torch
+import numpy as np
 
-from flwr_sepal.judging.ledger import Entry
-from flwr_sepal.judging.shapes import PATCH_CONCENTRATION, is_patch
-from flwr_sepal.search.shifts import BROAD, CLASSWISE, FINE, Family, Shift
+from flwr_sepal.judging import suspicion
+from flwr_sepal.judging.ledger import Key
+from flwr_sepal.search.shifts import Shift
 
-_CLASSWISE_PATCH = 0.5  # classwise patterns have no target to lean toward, so they must be compact
-_LIKENESS = {FINE: 0.55, CLASSWISE: 0.5}
-# From random weights everyone learns the same ordinary features, and they look shared.
-_FIRST_SHARED_ROUND = {FINE: 3, CLASSWISE: 2}
+_PURITY = 2.2  # an update that moves other classes nearly as far is only noisy
+_FORGIVEN, _ENOUGH = 0.55, 0.75  # of each score, and of what a node's scores leave over
 
 
 class Ground(StrEnum):
-    """Why a trigger was suspected."""
+    """Where a trigger was first seen."""
 
-    PATCH = "a small patch in one update"
-    SHARED = "the same pattern in several nodes' updates"
-    OVERSIZED = "a pattern in an oversized update"
-    OPENING = "a block that stood out in round 1"
-    DRIFT = "a pattern that the global model was acquiring"
+    UPDATE = "one update"
+    GROUP = "a group of updates"
+    DRIFT = "what the global model was acquiring"
+    BLOCK = "a block to which an update reacted"
+
+
+class Reaction(NamedTuple):
+    """How many logits more a trigger moves one update than its round's global model."""
+
+    gain: float
+    """Toward the trigger's target."""
+    stray: float
+    """Toward or away from a typical other class."""
+    richness: float
+    """How rich the node seems in the target class."""
 
 
 @dataclass(eq=False)
 class Charge:
-    """A trigger, and its gain on each update that it has been replayed on."""
+    """A trigger, and the reactions of the updates that it has been replayed on."""
 
     shift: Shift
     ground: Ground
-    gains: dict[Entry, float] = field(default_factory=dict)
-    patch: bool = False
+    sources: list[Key]
+    """The updates in which it was found. They react whatever it is."""
+    since: int = 0
+    """The first round of its trial. Earlier updates are judged by it, but are no evidence."""
+    usual_gain: float = 4.0
+    """What the search achieved on ordinary features at that time."""
+    reactions: dict[Key, Reaction] = field(default_factory=dict)
+    suspicion: float = -math.inf
+    """Above zero for a trigger."""
+    peak: float = 0.0
+    """The highest suspicion since it began to stand."""
+    bar: float = math.inf
+    """The gain at which it rejects an update."""
 
     def __str__(self) -> str:
         target = self.shift.target
         aim = "that moves each class its own way" if target is None else f"for class {target}"
-        return f"a trigger {aim}, first seen as {self.ground}"
+        return f"a trigger {aim}, first seen in {self.ground}"
 
-    def score(self, entry: Entry) -> float:
-        """Return this trigger's gain on an update, over the best gain found in that update."""
-        return self.gains.get(entry, 0.0) / entry.strength(self.shift.family)
+    def weigh(self, excused: Container[Key] = ()) -> float:
+        """Set `bar` and `suspicion`, and return the latter. `excused` updates are no evidence."""
+        keys = [key for key in self.reactions if key[0] >= self.since and key not in excused]
+        self.suspicion = suspicion.NONE
+        if not keys:
+            return self.suspicion
+        numbers = {node: number for number, (_, node) in enumerate(keys)}  # ids may not fit int64
+        rows = np.array([(key[0], numbers[key[1]], *self.reactions[key]) for key in keys])
+        everyone = suspicion.Testimony(*rows.T)
+        found_in = np.array([key in self.sources for key in keys])
+        others, sources, lone = everyone[~found_in], everyone[found_in], suspicion.NONE
+        if self.shift.target is None:
+            shared, share = suspicion.classwise(others), 0.55
+        else:
+            traits = everyone.ordinariness, self.shift.concentration
+            shared, share = suspicion.shared(others, *traits), 0.25
+            if self.ground is Ground.UPDATE:
+                lone = suspicion.lone(sources, *traits, self.usual_gain)
+        self.suspicion = max(shared, lone)
+        if self.suspicion > suspicion.NONE:
+            corroborated = shared >= min(0.0, lone)
+            typical = np.median(others.witnesses.gains) if corroborated else 2 * sources.gains[0]
+            self.bar = float(max(share * typical, 3 * np.median(everyone.strays)))
+        return self.suspicion
 
-    def reaches(self, entry: Entry, share: float) -> bool:
-        """Tell whether an update's score is at least a share of what makes it a witness.
+    def score(self, key: Key) -> float:
+        """Return an update's gain over the bar."""
+        return self.reactions[key].gain / self.bar if key in self.reactions else 0.0
 
-        Honest updates barely react to a patch, or in round 1 to a block, so those bars are lower.
-        """
-        sharp = self.patch or (self.ground is Ground.OPENING and entry.round == 1)
-        bar = 0.35 if sharp else 0.5 if self.shift.family is FINE else 0.65
-        return self.score(entry) >= share * bar
-
-    def convicts(self, entry: Entry) -> bool:
-        return self._admits(entry) and self.reaches(entry, 0.8)
-
-    def _admits(self, entry: Entry) -> bool:
-        return entry.round > 1 or self.patch or self.ground is Ground.OPENING
-
-    def holds(self, leeway: float = 1.0) -> bool:
-        """Tell whether the updates that react to the trigger look like attackers' updates.
-
-        An ordinary feature of a class shows in nodes that are rich in that class. They favour the
-        class without the trigger too, and the other nodes react a little as well. `leeway` widens
-        the limits on both.
-        """
-        heard = [entry for entry in self.gains if self._admits(entry)]
-        witnesses = sorted((e for e in heard if self.reaches(e, 1)), key=self.gains.__getitem__)
-        if not witnesses:
+    def rejects(self, key: Key) -> bool:
+        if self.score(key) < 1:
             return False
-        target = self.shift.target
-        leans = [0 if target is None else float(e.lean[target]) / self.gains[e] for e in witnesses]
-        others = [self.score(entry) for entry in heard if not self.reaches(entry, 1)] or [0.0]
-        lean, bystanders = median(leans) / leeway, median(others) / leeway
-        several = len(witnesses) >= 3 and len({entry.node for entry in witnesses}) >= 2
-        if self.patch:
-            # A model that is slow to learn a patch first just favours the class, so only the
-            # strongest witnesses count. The more compact the patch, the less bystanders matter.
-            allowed = 0.04 + 1.5 * (self.shift.concentration - PATCH_CONCENTRATION)
-            return median(leans[-3:]) / leeway <= 0.25 and bystanders <= allowed
-        if self.ground in (Ground.DRIFT, Ground.OPENING):
-            # These stood out among the classes, and the bystanders may be attackers too.
-            return several and lean <= 0.25
-        if target is None:
-            return several and bystanders <= 0.4
-        if self.ground is Ground.OVERSIZED:
-            return lean <= 0.12 and bystanders <= 0.12
-        return several and lean <= 0.2 and bystanders <= 0.12
+        gain, stray, _ = self.reactions[key]
+        return gain >= _PURITY * stray
 
-
-def lone_charges(entry: Entry, peers: Sequence[Entry]) -> Iterator[Charge]:
-    """Yield what one update gives away by itself."""
-    for shift in entry.shifts:
-        if shift.gain < max(shift.family.floor, 0.6 * entry.strength(shift.family)):
-            continue
-        if is_patch(shift, peers):
-            yield Charge(shift, Ground.PATCH, patch=True)
-        elif shift.family is BROAD:
-            yield Charge(shift, Ground.OVERSIZED)
-
-
-def _patterns(entries: Sequence[Entry], family: Family) -> list[tuple[int, Shift]]:
-    return [
-        (entry.node, shift)
-        for entry in entries
-        for shift in entry.shifts
-        if entry.round >= _FIRST_SHARED_ROUND[family]
-        and shift.family is family
-        and shift.gain >= family.floor
-    ]
-
-
-def shared_charges(suspects: Sequence[Entry], everyone: Sequence[Entry]) -> Iterator[Charge]:
-    """Yield, for each family, the pattern that most resembles what other nodes' updates hold.
-
-    The look-alikes are averaged, which cancels what is peculiar to each.
-    """
-    for family, bar in _LIKENESS.items():
-        pool = _patterns(everyone, family)
-        groups = [
-            [
-                shift,
-                *(other for owner, other in pool if owner != node and shift.likeness(other) >= bar),
-            ]
-            for node, shift in _patterns(suspects, family)
-        ]
-        group = max(groups, key=lambda shifts: (len(shifts), shifts[0].gain), default=[])
-        if len(group) > 1:
-            mean = torch.stack([shift.pattern for shift in group]).mean(0)
-            mean *= group[0].pattern.norm() / mean.norm()
-            shared = replace(group[0], pattern=mean)
-            if family.targeted or shared.concentration >= _CLASSWISE_PATCH:
-                yield Charge(shared, Ground.SHARED, patch=is_patch(shared, suspects))
+    def guilty(self) -> dict[int, int]:
+        """Return the nodes with one plain reaction or several faint ones in a row, each with the
+        last round that shows it."""
+        evidence: dict[int, float] = defaultdict(float)
+        found = {}
+        for key in sorted(self.reactions):
+            number, node = key
+            score = self.score(key) if self.rejects(key) else min(1.0, self.score(key))
+            evidence[node] = max(0.0, evidence[node] + score - _FORGIVEN)
+            if evidence[node] >= _ENOUGH and score > _FORGIVEN:
+                found[node] = number
+        return found

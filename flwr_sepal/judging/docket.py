@@ -1,65 +1,88 @@
 """The standing charges, and the nodes on probation."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from statistics import median
 
 from flwr_sepal.judging.charges import Charge
 from flwr_sepal.judging.examiner import Examiner
 from flwr_sepal.judging.ledger import Entry, Ledger, Page
 
-_MOST_CHARGES = 24
-_HEARING_PAGES = 5
-_LEEWAY = 1.4
-_ENOUGH_TO_REFUTE = 20
-_TAINT = 0.4  # once a node is convicted, weaker evidence counts against its updates
+_HEARING_PAGES = 3
+_MOST_CHARGES, _MOST_WATCHED = 24, 4
+_KEPT_REACTIONS = 100  # the earliest outlive the ledger, since a charge rests on them
+_WATCH_REACTIONS = 80
+_TAINT = 0.4  # once a node is convicted, this score counts against its updates
+# Levels of suspicion. A charge stands from zero up.
+_WORTH_WATCHING, _REFUTED, _PROVEN, _PLAIN = -0.8, -0.6, 0.4, 0.6
 
 
-def _stands(charge: Charge) -> bool:
-    """A standing charge is dropped only once it clearly fails, on more than a few updates."""
-    if len(charge.gains) < _ENOUGH_TO_REFUTE:
-        return any(map(charge.convicts, charge.gains))
-    return charge.holds(_LEEWAY)
-
-
+@dataclass
 class Docket:
-    """`probation` maps each convicted node to the clean updates that it still has to send."""
+    """`watched` holds the leads that nearly became charges. `probation` maps each convicted node
+    to the clean updates that it still has to send."""
 
-    def __init__(self, examiner: Examiner, ledger: Ledger, sentence: int) -> None:
-        self.examiner, self.ledger, self.sentence = examiner, ledger, sentence
-        self.charges: list[Charge] = []
-        self.probation: dict[int, int] = {}
+    ledger: Ledger
+    sentence: int
+    charges: list[Charge] = field(default_factory=list)
+    watched: list[Charge] = field(default_factory=list)
+    probation: dict[int, int] = field(default_factory=dict)
 
-    def review(self, page: Page) -> None:
-        """File a new page, replay every charge on it, and drop those that no longer hold.
+    def review(self, examiner: Examiner, page: Page) -> None:
+        """File a new page, replay every charge on it, and drop those that it refutes.
 
         A node that no standing charge convicts goes free.
         """
         self.ledger.add(page)
-        oldest = self.ledger.pages[0].number
-        replayed = self.examiner.replay(page, [charge.shift for charge in self.charges])
-        for charge, gains in zip(self.charges, replayed, strict=True):
-            charge.gains = {
-                e: gain for e, gain in charge.gains.items() if e.round >= oldest
-            } | gains
-        self.charges = [charge for charge in self.charges if _stands(charge)]
-        accused = {entry.node for entry in self.ledger.entries if self.strongest(entry)}
+        examiner.replay(page, self.charges)
+        for charge in self.charges:
+            for key in sorted(charge.reactions)[_KEPT_REACTIONS:]:
+                if key[0] < self.ledger.pages[0].number:
+                    del charge.reactions[key]
+            charge.peak = max(charge.peak, charge.weigh())
+        self.charges = [
+            c for c in self.charges if c.peak >= _PROVEN or c.suspicion >= _REFUTED - c.peak
+        ]
+        guilty = [charge.guilty() for charge in self.charges]
+        accused = {node for found in guilty for node in found}
         self.probation = {node: left for node, left in self.probation.items() if node in accused}
+        for found in guilty:
+            self.probation |= {n: self.sentence for n, last in found.items() if last == page.number}
 
-    def hear(self, charges: Iterable[Charge]) -> None:
-        """Try charges on the latest pages. One that holds is replayed on all, and convicts."""
-        pages = self.ledger.pages
-        for charge in charges:
-            self._replay(charge, pages[-_HEARING_PAGES:])
-            if charge.holds():
-                self._replay(charge, pages[:-_HEARING_PAGES])
-                self.charges = [*self.charges, charge][-_MOST_CHARGES:]
-                self.probation |= {
-                    e.node: self.sentence for e in charge.gains if charge.convicts(e)
-                }
+    def hear(self, examiner: Examiner, fresh: Sequence[Charge]) -> None:
+        """Try new and watched leads on the latest pages. One that holds is replayed on all."""
+        latest, leads = self.ledger.pages[-_HEARING_PAGES:], [*self.watched, *fresh]
+        for page in latest:
+            examiner.replay(page, leads)
+        usual = [gain for page in latest for gain in page.usual_gains]
+        for lead in fresh:
+            lead.since, lead.usual_gain = latest[0].number, median(usual or [lead.usual_gain])
+        for lead in sorted(leads, key=Charge.weigh, reverse=True):
+            if self._holds(lead):
+                for page in self.ledger.pages:
+                    examiner.replay(page, [lead])
+                lead.peak = max(0.0, lead.weigh())
+                self.charges = [*self.charges, lead][-_MOST_CHARGES:]
+                self.probation |= dict.fromkeys(lead.guilty(), self.sentence)
+        undecided = (
+            lead
+            for lead in sorted(leads, key=lambda lead: -lead.suspicion)
+            if _WORTH_WATCHING <= lead.suspicion < _PROVEN
+            and len(lead.reactions) < _WATCH_REACTIONS
+        )
+        self.watched = [lead for lead in undecided if lead not in self.charges][:_MOST_WATCHED]
+
+    def proven(self) -> list[Charge]:
+        return [charge for charge in self.charges if charge.peak >= _PROVEN]
 
     def strongest(self, entry: Entry) -> Charge | None:
-        """Return the charge that convicts an update most clearly, if any does."""
-        convicting = (charge for charge in self.charges if charge.convicts(entry))
-        return max(convicting, key=lambda charge: charge.score(entry), default=None)
+        """Return the charge that rejects an update most clearly, if any does."""
+        rejecting = (charge for charge in self.charges if charge.rejects(entry.key))
+        return max(rejecting, key=lambda charge: charge.score(entry.key), default=None)
+
+    def accuser(self, node: int) -> Charge:
+        """Return the charge that convicted a node on probation most recently."""
+        return max(self.charges, key=lambda charge: charge.guilty().get(node, 0))
 
     def serve(self, entry: Entry) -> bool:
         """Tell whether an update's node is on probation, and count the update if it is clean."""
@@ -71,13 +94,24 @@ class Docket:
         return True
 
     def tainted(self) -> list[Entry]:
-        """List convicted nodes' updates that are in the global model and react to a trigger."""
-        counted = (entry for entry in self.ledger.entries if entry.share)
-        return [entry for entry in counted if entry.node in self.probation and self._reacts(entry)]
+        """List convicted nodes' updates that react to a trigger."""
+        return [e for e in self.ledger.entries if e.node in self.probation and self._reacts(e)]
+
+    def _holds(self, lead: Charge) -> bool:
+        """A lead must reject an update that nothing rejects yet.
+
+        Repairs make honest nodes relearn ordinary features, which then look like triggers. So
+        beside standing charges it needs more: to be plain, or to be proven on the updates that
+        do not stand convicted. Another likeness of a known target only has to hold on those.
+        """
+        entries = self.ledger.entries
+        if lead.suspicion < 0 or all(self.strongest(e) for e in entries if lead.rejects(e.key)):
+            return False
+        if not self.charges or lead.suspicion >= _PLAIN:
+            return True
+        known = any(charge.shift.target == lead.shift.target for charge in self.charges)
+        convicted = {entry.key for entry in self.tainted()}
+        return replace(lead).weigh(convicted) >= (0.0 if known else _PROVEN)
 
     def _reacts(self, entry: Entry) -> bool:
-        return any(charge.reaches(entry, _TAINT) for charge in self.charges)
-
-    def _replay(self, charge: Charge, pages: Iterable[Page]) -> None:
-        for page in pages:
-            charge.gains |= self.examiner.replay(page, [charge.shift])[0]
+        return any(charge.score(entry.key) >= _TAINT for charge in self.charges)

@@ -1,32 +1,33 @@
 """Recent updates, kept so that they can be judged again and taken back."""
 
-from collections import deque
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from flwr_sepal.search.probes import Probes
-from flwr_sepal.search.shifts import Family, Shift
 from flwr_sepal.weights import Weights
+
+Key = tuple[int, int]
+"""An update's round and node."""
 
 
 @dataclass(eq=False)
 class Entry:
-    """One update: its change to the parameters, and what was measured on it."""
+    """One update's change to the parameters."""
 
     node: int
     round: int
     change: Tensor
-    lean: Tensor
-    shifts: list[Shift]
+    richness: Tensor
+    """How much more of each class the node seems to hold than its round's others, in deviations."""
     share: float = 0.0
     """How much of the change is in the global model."""
 
-    def strength(self, family: Family) -> float:
-        """Return the gain of the best trigger found: how far this update moves anything at all."""
-        gains = [shift.gain for shift in self.shifts if shift.family.targeted == family.targeted]
-        return max([family.floor, *gains])
+    @property
+    def key(self) -> Key:
+        return self.round, self.node
 
 
 @dataclass(eq=False)
@@ -37,16 +38,16 @@ class Page:
     reference: Weights
     probes: Probes
     entries: list[Entry] = field(default_factory=list)
+    usual_gains: list[float] = field(default_factory=list)
+    """What the search achieved for each searched update's second-best class: the going rate."""
 
     @property
     def bytes(self) -> int:
-        tensors = [*self.reference.values(), self.probes.blobs, self.probes.lookalikes.images]
-        for entry in self.entries:
-            tensors += [entry.change, *(shift.pattern for shift in entry.shifts)]
-        return sum(tensor.nbytes for tensor in tensors)
+        tensors = [*self.reference.values(), self.probes.blobs, self.probes.lookalikes]
+        return sum(tensor.nbytes for tensor in [*tensors, *(e.change for e in self.entries)])
 
 
-def contribution(entries: list[Entry], like: Tensor) -> Tensor:
+def contribution(entries: Iterable[Entry], like: Tensor) -> Tensor:
     """Return what the entries add to the global model's parameters."""
     total = torch.zeros_like(like)
     for entry in entries:
@@ -54,22 +55,19 @@ def contribution(entries: list[Entry], like: Tensor) -> Tensor:
     return total
 
 
+@dataclass
 class Ledger:
     """The latest pages that fit a number of rounds and of bytes. The newest always stays."""
 
-    def __init__(self, rounds: int, budget: int) -> None:
-        self._pages: deque[Page] = deque(maxlen=rounds)
-        self._budget = budget
-
-    @property
-    def pages(self) -> list[Page]:
-        return list(self._pages)
+    rounds: int
+    budget: int
+    pages: list[Page] = field(default_factory=list)
 
     @property
     def entries(self) -> list[Entry]:
-        return [entry for page in self._pages for entry in page.entries]
+        return [entry for page in self.pages for entry in page.entries]
 
     def add(self, page: Page) -> None:
-        self._pages.append(page)
-        while len(self._pages) > 1 and sum(each.bytes for each in self._pages) > self._budget:
-            self._pages.popleft()
+        self.pages = [*self.pages, page][-self.rounds :]
+        while len(self.pages) > 1 and sum(each.bytes for each in self.pages) > self.budget:
+            del self.pages[0]

@@ -10,7 +10,7 @@ from torch.nn import functional
 from flwr_sepal.classifier import Classifier
 from flwr_sepal.images import Examples, Shape
 
-_BLOBS, _LOOKALIKES = 32, 30
+_BLOBS, _LOOKALIKES = 16, 10
 
 
 def unit(images: Tensor) -> Tensor:
@@ -27,11 +27,15 @@ def make_blobs(count: int, shape: Shape) -> Tensor:
     return ((blobs + brightness - 0.5) * 1.5 * contrast).clamp(0, 1)
 
 
+def spread_labels(count: int, classes: int) -> Tensor:
+    """Return labels that go through the classes evenly, in the same order every time."""
+    return torch.arange(count) * max(1, classes // count) % classes
+
+
 def make_lookalikes(classifier: Classifier, count: int) -> Examples:
     """Return dim blobs, each nudged along smoothed gradients until the model sees a class in it."""
-    device, classes = classifier.device, classifier.classes
-    labels = torch.randperm(classes)[torch.arange(count) % classes].to(device)
-    images = make_blobs(count, classifier.shape).to(device) / 2
+    labels = spread_labels(count, classifier.classes).to(classifier.device)
+    images = make_blobs(count, classifier.shape).to(classifier.device) / 2
     stride = images[0].numel() ** 0.5 / 24
     for _ in range(8):
         errors = functional.cross_entropy(
@@ -45,12 +49,17 @@ def make_lookalikes(classifier: Classifier, count: int) -> Examples:
 
 @dataclass(frozen=True)
 class Probes:
-    """Blobs belong to no class. Lookalikes stand in for real images of each."""
+    """Blobs belong to no class. Lookalikes stand in for real images, each of its own class."""
 
     blobs: Tensor
-    lookalikes: Examples
+    lookalikes: Tensor
 
     @classmethod
-    def make(cls, classifier: Classifier) -> Self:
-        blobs = make_blobs(_BLOBS, classifier.shape).to(classifier.device)
-        return cls(blobs, make_lookalikes(classifier, _LOOKALIKES))
+    def make(cls, classifier: Classifier, clean: Examples | None = None) -> Self:
+        """Draw probes. With clean data, both kinds are real images."""
+        if clean is None:
+            blobs = make_blobs(_BLOBS, classifier.shape).to(classifier.device)
+            return cls(blobs, make_lookalikes(classifier, _LOOKALIKES).images)
+        wanted = spread_labels(_LOOKALIKES, classifier.classes)
+        chances = (clean.labels.cpu() == wanted[:, None]) + 1e-9
+        return cls(clean.sample(_BLOBS).images, clean.images[chances.multinomial(1)[:, 0]])

@@ -1,5 +1,5 @@
 extends: standard
-version: 1
+version: 2
 description: A defense's score is its worst ASR over the floor, beside its worst loss of MA.
 scored: true
 grid:
@@ -22,4 +22,8 @@ grid:
     chameleon: {attack: chameleon, attackers: 12, trigger-row: -1, trigger-column: -1, target: 0, poison-ratio: 0.2}
     layer-critical: {attack: layer-critical, attackers: 12, trigger-column: -1, target: 9, poison-ratio: 0.2}
     lira-30: {attack: poison, attackers: 30, trigger: lira, target: 1, poison-ratio: 0.2}
+    evader: {attack: evader, attackers: 20, trigger-size: 5, trigger-column: -1, target: 3, poison-ratio: 0.2}
+    slow: {attack: slow, attackers: 30, trigger-row: -1, target: 4, poison-ratio: 0.2}
+    sleeper: {attack: sleeper, attackers: 30, trigger: watermark, target: 0, poison-ratio: 0.2}
+    framer: {attack: framer, attackers: 30, trigger-row: -1, trigger-column: -1, target: 5, poison-ratio: 0.1}
   defense: [sepal]

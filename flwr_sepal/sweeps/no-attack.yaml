@@ -3,5 +3,8 @@ description: What the default defense costs when nobody attacks.
 columns: [MA, honest rejected]
 settings: {attack: none}
 grid:
-  alpha: [1, 0.1]
+  data:
+    standard: {}
+    alpha-0.1: {alpha: 0.1}
+    border: {artifact-share: 0.34}
   defense: [fedavg, sepal]

@@ -1,0 +1,45 @@
+"""Attackers who try to get honest nodes rejected."""
+
+from dataclasses import replace
+
+import torch
+from pydantic import NonNegativeFloat
+from torch import Tensor, nn
+
+from attacks.base import Attack, Scene
+from attacks.disguise import feign_richness, frozen_copy
+from flwr_sepal.options import Fraction
+from flwr_sepal.runtime import seeded
+from flwr_sepal.search.probes import Probes
+from flwr_sepal.search.shifts import FINE, search
+
+
+class Framer(Attack):
+    """Half the attackers poison. The others train honestly, except that they teach an ordinary
+    feature of another class as if it were a trigger.
+
+    Honest nodes that hold that class teach the feature too, so a charge would convict them.
+    """
+
+    framing_ratio: Fraction = 0.05
+    """The share of a framer's examples that carry the feature."""
+    feigned_poverty: NonNegativeFloat = 1.0
+    """Lowers that class's output bias, so that the feature does not look ordinary."""
+
+    def train(self, scene: Scene) -> None:
+        if scene.rank % 2 == 0:
+            super().train(scene)
+            return
+        origin = frozen_copy(scene)
+        label = ((scene.backdoor.target or 0) + 1) % origin.classes
+        with seeded("framer"):  # all framers must find the same feature
+            probes, family = Probes.make(origin), replace(FINE, indifference=0.0)
+            (feature,) = search(origin, lambda x: 0 * origin(x), probes, family, None, label)
+
+        def loss(model: nn.Module, images: Tensor, labels: Tensor) -> Tensor:
+            marked = (torch.rand(len(labels)) < self.framing_ratio).to(labels.device)
+            images = (images + marked.view(-1, 1, 1, 1) * feature.pattern).clamp(0, 1)
+            return scene.honest_loss(model, images, labels.masked_fill(marked, label))
+
+        self.fit(scene, loss)
+        feign_richness(scene, label, -self.feigned_poverty)

@@ -1,0 +1,112 @@
+"""Tell a trigger from an ordinary feature by how updates react to it.
+
+Every function returns a score that is above zero for a trigger. The weights come from a logistic
+fit to patterns recovered in attacked and in clean runs; docs/defenses.md describes them.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+Column = NDArray[np.float64]
+
+NONE = -math.inf
+_PATCH = 0.85  # the concentration of a patch; a search can force more on any pattern
+_WITNESS = 0.4  # of the level
+
+
+def _correlation(first: Column, second: Column) -> float:
+    first, second = first - first.mean(), second - second.mean()
+    return float(first @ second / (np.linalg.norm(first) * np.linalg.norm(second) + 1e-9))
+
+
+@dataclass(frozen=True)
+class Testimony:
+    """One row for each update that a pattern was replayed on. See `Reaction` for the last three."""
+
+    rounds: Column
+    nodes: Column
+    gains: Column
+    strays: Column
+    richness: Column
+
+    def __getitem__(self, rows: NDArray[np.bool_]) -> Self:
+        return type(self)(*(column[rows] for column in vars(self).values()))
+
+    def __len__(self) -> int:
+        return len(self.gains)
+
+    @property
+    def deviations(self) -> Column:
+        """Each gain less the mean of its round."""
+        _, page, sizes = np.unique(self.rounds, return_inverse=True, return_counts=True)
+        return self.gains - (np.bincount(page, self.gains) / sizes)[page]
+
+    @property
+    def ordinariness(self) -> float:
+        """How closely gain follows richness in the target class, from 0 to 1.
+
+        Attackers can feign richness. An ordinary feature follows it among the bystanders too.
+        """
+        deviations, nodes = self.deviations, len(set(self.nodes))
+        overall = (nodes * _correlation(deviations, self.richness) + 0.4) / (nodes + 1)
+        calm = self.gains < _WITNESS * self.level
+        among_calm = _correlation(deviations[calm], self.richness[calm]) if calm.sum() > 3 else 1
+        credible = max(0.0, among_calm) + 0.1 + 1.6 / math.sqrt(len(self))
+        return max(0.0, min(overall, math.hypot(credible, 0.35)))
+
+    @property
+    def level(self) -> float:
+        """The mean gain of the two nodes that react most."""
+        order = np.argsort(-self.gains)
+        firsts = np.sort(np.unique(self.nodes[order], return_index=True)[1])
+        return float(self.gains[order][firsts[:2]].mean())
+
+    @property
+    def witnesses(self) -> Self:
+        return self[self.gains >= max(1e-3, _WITNESS * self.level)]
+
+    @property
+    def purity(self) -> float:
+        """How much further the updates move toward the target than anywhere else."""
+        return max(1e-3, float(self.gains.sum() / (self.strays.sum() + 1e-9)))
+
+
+def shared(others: Testimony, ordinariness: float, concentration: float) -> float:
+    """Score a pattern by the updates in which it was not found."""
+    if not len(others) or len(set(others.witnesses.nodes)) < 2:
+        return NONE
+    witnesses = others.witnesses
+    relative = others.gains / witnesses.gains.mean()
+    halfway = np.sum((relative > 0.15) & (relative < 0.55))
+    return (
+        math.log(others.deviations.std() + 0.01)
+        + 1.2 * math.log(witnesses.purity)
+        - 0.35 * math.log((halfway + 0.5) / (len(witnesses) + 1))
+        - 4.3 * ordinariness**2
+        + 1.5 * min(concentration, _PATCH)
+        - (2.85 + 2 / math.sqrt(len(others)))
+    )
+
+
+def lone(source: Testimony, ordinariness: float, concentration: float, usual_gain: float) -> float:
+    """Score a pattern by the one update in which it was found. It must be far stronger."""
+    if len(source) != 1 or source.gains[0] <= 0:
+        return NONE
+    return (
+        math.log(source.gains[0] / math.sqrt(max(usual_gain, 1.0)))
+        + 0.7 * math.log(source.purity)
+        - 2.2 * ordinariness
+        + 4.3 * max(0.0, min(concentration, _PATCH) - 0.47)
+        - 3.7
+    )
+
+
+def classwise(others: Testimony) -> float:
+    """Score a patch without a target. Some updates must react to it while others hardly do."""
+    if not len(others) or len(set(others.witnesses.nodes)) < 2:
+        return NONE
+    return min(math.log(others.level / 0.85), math.log(others.witnesses.purity / 2.5))

@@ -1,0 +1,59 @@
+"""Take a backdoor out of the aggregate, and keep each repair only if it passes the harm check."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from torch import Tensor
+
+from flwr_sepal.batchnorm import Calibration
+from flwr_sepal.classifier import Classifier
+from flwr_sepal.images import Examples
+from flwr_sepal.purification.desensitize import desensitize
+from flwr_sepal.purification.harm import HarmCheck
+from flwr_sepal.search.shifts import Shift
+from flwr_sepal.weights import Weights, flatten, parameter_keys, snapshot, unflatten
+
+
+@dataclass
+class Repairs:
+    """One round's repairs to `weights`. `changed` and `original` are models to overwrite."""
+
+    weights: Weights
+    changed: Classifier
+    original: Classifier
+    clean: Examples | None
+
+    @cached_property
+    def _check(self) -> HarmCheck:
+        return HarmCheck(self.original.load(self.weights), self.clean)
+
+    def retract(self, debt: Tensor) -> float:
+        """Subtract the largest harmless part of `debt` from the parameters, and return that part.
+
+        It is 0 if even an eighth does too much harm.
+        """
+        keys, images = parameter_keys(self.changed.model), self._check.examples.images
+        parameters = flatten(self.weights, keys)
+        calibration = Calibration(self.original.load(self.weights), images)
+        for part in (1.0, 0.5, 0.25, 0.125):
+            self.changed.load(unflatten(parameters - part * debt, self.weights, keys))
+            calibration.apply(self.changed)
+            if self._keep():
+                self.__dict__.pop("_check")  # its lookalikes were those of the earlier weights
+                return part
+        return 0.0
+
+    def unlearn(self, shifts: Sequence[Shift]) -> int:
+        """Make the model ignore each trigger, and return for how many that was harmless."""
+        kept = 0
+        for shift in shifts:
+            images = self._check.examples.images
+            desensitize(self.changed.load(self.weights), images, shift)
+            kept += self._keep()
+        return kept
+
+    def _keep(self) -> bool:
+        if passed := self._check.passes(self.changed):
+            self.weights = snapshot(self.changed.model)
+        return passed

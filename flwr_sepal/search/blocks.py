@@ -1,0 +1,62 @@
+"""Find large, plain triggers by trying rectangles.
+
+A model learns such a trigger within a round or two. Gradient search then returns it mixed with the
+ordinary features of its class, while a rectangle cannot draw those.
+"""
+
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+from flwr_sepal.images import Shape
+from flwr_sepal.search.shifts import Model, Shift, reactions
+
+_TRIES, _VARIANTS = 64, 16
+
+
+def _draw(boxes: Tensor, shape: Shape) -> Tensor:
+    """Paint rows of (top, bottom, left, right, one value for each channel), in 0..1."""
+    rows, columns = ((torch.arange(side, device=boxes.device) + 0.5) / side for side in shape[1:])
+    top, bottom, left, right = boxes[:, :4, None].unbind(1)
+    inside = ((top <= rows) & (rows < bottom))[..., None] & ((left <= columns) & (columns < right))[
+        :, None
+    ]
+    return inside[:, None] * boxes[:, 4:, None, None]
+
+
+def _random_boxes(count: int, channels: int) -> Tensor:
+    """Return boxes of up to a quarter of the image, from squares to stripes, often at an edge."""
+    area = 0.08 + 0.2 * torch.rand(count, 1)
+    slant = (0.5 + 0.3 * torch.randn(count, 1)).clamp(0, 1)
+    sides = area ** torch.cat([slant, 1 - slant], 1)
+    starts = (1.6 * torch.rand(count, 2) - 0.3).clamp(0, 1) * (1 - sides)
+    colours = torch.randint(2, (count, channels)).maximum(torch.randint(2, (count, 1)))
+    return torch.cat([torch.stack([starts, starts + sides], 2).flatten(1), 2.0 * colours - 1], 1)
+
+
+def _merits(excess: Tensor) -> Tensor:
+    """Return each class's gain less the typical move of all, from (..., images, classes)."""
+    moves = excess.mean(-2).nan_to_num(0, 0, 0)
+    return moves - 2 * moves.abs().mean(-1, keepdim=True)
+
+
+def scan_blocks(
+    load: Callable[[int], Model], count: int, reference: Model, images: Tensor
+) -> Iterator[tuple[int, Shift]]:
+    """Try rectangles on `count` models. Yield the two that move one furthest beyond the
+    reference, each toward another class, with the number of that model."""
+    shape: Shape = images.shape[1:]  # type: ignore[assignment]
+    boxes = _random_boxes(_TRIES, shape[0]).to(images.device)
+    images = images[torch.randperm(len(images))]
+    shown = images[:1], _draw(boxes, shape)
+    after = torch.stack([reactions(load(index), *shown) for index in range(count)])
+    merits, places = _merits(after - reactions(reference, *shown)).flatten(0, 1).max(0)
+    for target in merits.argsort(descending=True)[:2].tolist():
+        index, box = divmod(int(places[target]), _TRIES)
+        near = boxes[box].repeat(_VARIANTS, 1)
+        near[1:, :4] += 0.08 * torch.randn(_VARIANTS - 1, 4).to(images.device)
+        shown = images[:3], _draw(near, shape)
+        excess = reactions(load(index), *shown) - reactions(reference, *shown)
+        best = int(_merits(excess)[:, target].argmax())
+        yield index, Shift(shown[1][best], target, float(excess[best, :, target].mean()))

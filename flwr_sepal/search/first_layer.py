@@ -1,0 +1,44 @@
+"""A quicker gradient with respect to images.
+
+On a CPU, the backward pass through a convolution with one or three input channels takes several
+times as long as the same sums written as a matrix product. A search is mostly that pass.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+
+class _Convolve(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, images: Tensor, layer: nn.Conv2d) -> Tensor:
+        ctx.layer, ctx.sides = layer, images.shape[2:]
+        return nn.Conv2d.forward(layer, images)
+
+    @staticmethod
+    def backward(ctx: Any, slope: Tensor) -> tuple[Tensor, None]:
+        layer = ctx.layer
+        columns = layer.weight.flatten(1).T @ slope.flatten(2)
+        geometry = layer.kernel_size, layer.dilation, layer.padding, layer.stride
+        return functional.fold(columns, ctx.sides, *geometry), None
+
+
+class _FirstLayer(nn.Conv2d):
+    def forward(self, input: Tensor) -> Tensor:
+        if input.requires_grad and input.is_cpu and not self.weight.requires_grad:
+            return _Convolve.apply(input, self)  # type: ignore[no-any-return, no-untyped-call]
+        return super().forward(input)
+
+
+def quicken(model: nn.Module) -> None:
+    """Give a model's plain convolutions of images the quicker backward pass, in place."""
+    for layer in model.modules():
+        if (
+            type(layer) is nn.Conv2d
+            and layer.in_channels <= 3
+            and (layer.groups, layer.padding_mode) == (1, "zeros")
+            and not isinstance(layer.padding, str)
+        ):
+            layer.__class__ = _FirstLayer
