@@ -96,7 +96,9 @@ def test_any_reactions_give_a_usable_charge(gains, richness, target):
 
 def test_contribution_by_hand():
     sizes = ((2.0, 0.25), (4.0, 0.75), (100.0, 0))
-    entries = [Entry(0, 1, torch.tensor([size]), torch.zeros(2), share) for size, share in sizes]
+    entries = [
+        Entry(0, 1, torch.tensor([size]), torch.zeros(2), share=share) for size, share in sizes
+    ]
     assert contribution(entries, torch.zeros(1)).item() == 3.5
 
 

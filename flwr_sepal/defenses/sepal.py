@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from statistics import median
 
 import torch
 from pydantic import PositiveFloat, PositiveInt, PrivateAttr
@@ -80,9 +81,13 @@ class Sepal(Defense):
         bounded = [clipped(change, self.clip * typical) for change in round.changes]
         changes = [c * verdict.scale for c, verdict in zip(round.changes, bounded, strict=True)]
         page = self._examiner.open_page(round, changes)
+        oversized, examples = [], median(update.examples for update in round.updates)
+        for entry, update, norm in zip(page.entries, round.updates, norms, strict=True):
+            if norm > _OVERSIZED * typical:
+                oversized.append(entry)
+                entry.inflated = bool(norm / typical > 1.5 * update.examples / examples)
         docket.review(self._examiner, page)
-        sizes = zip(page.entries, norms, strict=True)
-        self._investigate(page.entries, [e for e, norm in sizes if norm > _OVERSIZED * typical])
+        self._investigate(page.entries, oversized)
 
         verdicts = [self._rule(*pair) for pair in zip(page.entries, bounded, strict=True)]
         claims = [u.examples * v.accepted for u, v in zip(round.updates, verdicts, strict=True)]

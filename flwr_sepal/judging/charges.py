@@ -35,6 +35,8 @@ class Reaction(NamedTuple):
     """Toward or away from a typical other class."""
     richness: float
     """How rich the node seems in the target class."""
+    inflated: bool = False
+    """As in `Entry`."""
 
 
 @dataclass(eq=False)
@@ -94,7 +96,7 @@ class Charge:
     def rejects(self, key: Key) -> bool:
         if self.score(key) < 1:
             return False
-        gain, stray, _ = self.reactions[key]
+        gain, stray, *_ = self.reactions[key]
         return gain >= _PURITY * stray
 
     def guilty(self) -> dict[int, int]:

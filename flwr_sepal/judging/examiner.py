@@ -97,7 +97,7 @@ class Examiner:
             gains, strays = (part.tolist() for part in gains_and_strays(charge.shift, excess))
             for entry, gain, stray in zip(page.entries, gains, strays, strict=True):
                 richness = 0.0 if target is None else float(entry.richness[target])
-                charge.reactions[entry.key] = Reaction(gain, stray, richness)
+                charge.reactions[entry.key] = Reaction(gain, stray, richness, entry.inflated)
 
     def obeyed(self, model: Classifier, page: Page, charges: Sequence[Charge]) -> list[Shift]:
         """Return the triggers that move a model by as much as would reject an update."""

@@ -22,6 +22,8 @@ class Entry:
     change: Tensor
     richness: Tensor
     """How much more of each class the node seems to hold than its round's others, in deviations."""
+    inflated: bool = False
+    """Whether it was far longer than its round's others, without claiming more examples."""
     share: float = 0.0
     """How much of the change is in the global model."""
 

@@ -15,6 +15,7 @@ Column = NDArray[np.float64]
 
 NONE = -math.inf
 _PATCH = 0.85  # the concentration of a patch; a search can force more on any pattern
+_INFLATED = 0.8
 _WITNESS = 0.4  # of the level
 
 
@@ -25,13 +26,14 @@ def _correlation(first: Column, second: Column) -> float:
 
 @dataclass(frozen=True)
 class Testimony:
-    """One row for each update that a pattern was replayed on. See `Reaction` for the last three."""
+    """One row for each update that a pattern was replayed on. See `Reaction` for the last four."""
 
     rounds: Column
     nodes: Column
     gains: Column
     strays: Column
     richness: Column
+    inflated: Column
 
     def __getitem__(self, rows: NDArray[np.bool_]) -> Self:
         return type(self)(*(column[rows] for column in vars(self).values()))
@@ -81,12 +83,13 @@ def shared(others: Testimony, ordinariness: float, concentration: float) -> floa
         return NONE
     witnesses = others.witnesses
     relative = others.gains / witnesses.gains.mean()
+    inflated = witnesses.inflated.mean() > 0.5  # scaling also exaggerates richness
     halfway = np.sum((relative > 0.15) & (relative < 0.55))
     return (
         math.log(others.deviations.std() + 0.01)
         + 1.2 * math.log(witnesses.purity)
         - 0.35 * math.log((halfway + 0.5) / (len(witnesses) + 1))
-        - 4.3 * ordinariness**2
+        + (_INFLATED - ordinariness**2 if inflated else -4.3 * ordinariness**2)
         + 1.5 * min(concentration, _PATCH)
         - (2.85 + 2 / math.sqrt(len(others)))
     )
@@ -101,6 +104,7 @@ def lone(source: Testimony, ordinariness: float, concentration: float, usual_gai
         + 0.7 * math.log(source.purity)
         - 2.2 * ordinariness
         + 4.3 * max(0.0, min(concentration, _PATCH) - 0.47)
+        + _INFLATED * float(source.inflated[0])
         - 3.7
     )
 
