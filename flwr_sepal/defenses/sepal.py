@@ -59,7 +59,6 @@ class Sepal(Defense):
     _examiner: Examiner = PrivateAttr()
     _searched_in: dict[int, int] = PrivateAttr(default_factory=dict)
     _docket: Docket = PrivateAttr()
-    _debt: Tensor = PrivateAttr(default_factory=lambda: torch.zeros(()))
 
     def prepare(self, bench: Workbench) -> None:
         ledger = Ledger(self.remembered_rounds, self.memory << 20)
@@ -153,18 +152,16 @@ class Sepal(Defense):
         repairs = Repairs(aggregate, examiner.subject, examiner.reference, examiner.clean)
 
         tainted = [entry for entry in docket.tainted() if entry.share and self.retraction]
-        self._debt = self._debt + contribution(tainted, mean)[: len(step)]
-        for entry in tainted:
-            entry.share = 0.0
-        part = repairs.retract(self._debt) if self._debt.any() else 0.0
-        self._debt = (1 - part) * self._debt
+        debt = contribution(tainted, mean)[: len(step)]
+        part = repairs.retract(debt) if tainted else 0.0
+        for entry in tainted:  # the rest waits for later rounds
+            entry.share *= 1 - part
 
         standing = docket.proven() if self.unlearning else []
         obeyed = examiner.obeyed(examiner.subject.load(repairs.weights), page, standing)
         evidence = {
             "charges": [
-                f"{charge.ground.name[0]}{charge.shift.target}:{charge.suspicion:.1f}/{charge.bar:.1f}"
-                for charge in docket.charges
+                f"{charge} (suspicion {charge.suspicion:.1f})" for charge in docket.charges
             ],
             "convicts": sorted(docket.probation),
             "updates-retracted": len(tainted),

@@ -99,6 +99,19 @@ class Charge:
         gain, stray, *_ = self.reactions[key]
         return gain >= _PURITY * stray
 
+    def is_fickle(self) -> bool:
+        """Tell whether it often rejects nodes whose previous update it had cleared.
+
+        Honest nodes never start to teach a trigger, but any may teach an ordinary feature.
+        """
+        cleared: dict[int, bool] = {}
+        turns = []
+        for key in sorted(self.reactions):
+            if cleared.get(key[1]) and key[0] > self.since:
+                turns.append(self.rejects(key))
+            cleared[key[1]] = self.score(key) < _FORGIVEN
+        return sum(turns) >= max(4, 0.3 * len(turns))
+
     def guilty(self) -> dict[int, int]:
         """Return the nodes with one plain reaction or several faint ones in a row, each with the
         last round that shows it."""

@@ -14,7 +14,14 @@ _KEPT_REACTIONS = 100  # the earliest outlive the ledger, since a charge rests o
 _WATCH_REACTIONS = 80
 _TAINT = 0.4  # once a node is convicted, this score counts against its updates
 # Levels of suspicion. A charge stands from zero up.
-_WORTH_WATCHING, _REFUTED, _PROVEN, _PLAIN = -0.8, -0.6, 0.4, 0.6
+_WORTH_WATCHING, _REFUTED, _PROVEN, _PLAIN = -0.8, -0.6, 0.4, 1.0
+
+
+def _stands(charge: Charge) -> bool:
+    """Suspicion fades once attackers are kept out, so a charge is held to its peak."""
+    if charge.suspicion < _PROVEN and charge.peak < _PLAIN and charge.is_fickle():
+        return False
+    return charge.peak >= _PROVEN or charge.suspicion >= _REFUTED - charge.peak
 
 
 @dataclass
@@ -40,9 +47,7 @@ class Docket:
                 if key[0] < self.ledger.pages[0].number:
                     del charge.reactions[key]
             charge.peak = max(charge.peak, charge.weigh())
-        self.charges = [
-            c for c in self.charges if c.peak >= _PROVEN or c.suspicion >= _REFUTED - c.peak
-        ]
+        self.charges = list(filter(_stands, self.charges))
         guilty = [charge.guilty() for charge in self.charges]
         accused = {node for found in guilty for node in found}
         self.probation = {node: left for node, left in self.probation.items() if node in accused}
@@ -67,8 +72,7 @@ class Docket:
         undecided = (
             lead
             for lead in sorted(leads, key=lambda lead: -lead.suspicion)
-            if _WORTH_WATCHING <= lead.suspicion < _PROVEN
-            and len(lead.reactions) < _WATCH_REACTIONS
+            if _WORTH_WATCHING <= lead.suspicion < _PLAIN and len(lead.reactions) < _WATCH_REACTIONS
         )
         self.watched = [lead for lead in undecided if lead not in self.charges][:_MOST_WATCHED]
 
@@ -101,17 +105,18 @@ class Docket:
         """A lead must reject an update that nothing rejects yet.
 
         Repairs make honest nodes relearn ordinary features, which then look like triggers. So
-        beside standing charges it needs more: to be plain, or to be proven on the updates that
-        do not stand convicted. Another likeness of a known target only has to hold on those.
+        beside standing charges, a lead must be plain, unless it concerns one node alone or is
+        another likeness of a known target. That may hold on the updates that are not convicted.
         """
-        entries = self.ledger.entries
-        if lead.suspicion < 0 or all(self.strongest(e) for e in entries if lead.rejects(e.key)):
+        rejected = [entry for entry in self.ledger.entries if lead.rejects(entry.key)]
+        if lead.suspicion < 0 or all(map(self.strongest, rejected)):
             return False
-        if not self.charges or lead.suspicion >= _PLAIN:
+        alone = len({entry.node for entry in rejected}) == 1
+        if not self.charges or lead.suspicion >= (_PROVEN if alone else _PLAIN):
             return True
         known = any(charge.shift.target == lead.shift.target for charge in self.charges)
         convicted = {entry.key for entry in self.tainted()}
-        return replace(lead).weigh(convicted) >= (0.0 if known else _PROVEN)
+        return known and not alone and replace(lead).weigh(convicted) >= 0
 
     def _reacts(self, entry: Entry) -> bool:
         return any(charge.score(entry.key) >= _TAINT for charge in self.charges)

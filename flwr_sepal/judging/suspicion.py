@@ -56,9 +56,13 @@ class Testimony:
         deviations, nodes = self.deviations, len(set(self.nodes))
         overall = (nodes * _correlation(deviations, self.richness) + 0.4) / (nodes + 1)
         calm = self.gains < _WITNESS * self.level
-        among_calm = _correlation(deviations[calm], self.richness[calm]) if calm.sum() > 3 else 1
+        among_calm = (
+            _correlation(deviations[calm], self.richness[calm])
+            if len(set(self.nodes[calm])) > 3
+            else 1
+        )
         credible = max(0.0, among_calm) + 0.1 + 1.6 / math.sqrt(len(self))
-        return max(0.0, min(overall, math.hypot(credible, 0.35)))
+        return max(0.7 / nodes, min(overall, math.hypot(credible, 0.35)))
 
     @property
     def level(self) -> float:
@@ -91,7 +95,7 @@ def shared(others: Testimony, ordinariness: float, concentration: float) -> floa
         - 0.35 * math.log((halfway + 0.5) / (len(witnesses) + 1))
         + (_INFLATED - ordinariness**2 if inflated else -4.3 * ordinariness**2)
         + 1.5 * min(concentration, _PATCH)
-        - (2.85 + 2 / math.sqrt(len(others)))
+        - (2.85 + 2 / math.sqrt(min(len(others), 2 * len(set(others.nodes)))))
     )
 
 
