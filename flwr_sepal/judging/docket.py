@@ -17,11 +17,15 @@ _TAINT = 0.4  # once a node is convicted, this score counts against its updates
 _WORTH_WATCHING, _REFUTED, _PROVEN, _PLAIN = -0.8, -0.6, 0.4, 1.0
 
 
-def _stands(charge: Charge) -> bool:
-    """Suspicion fades once attackers are kept out, so a charge is held to its peak."""
-    if charge.suspicion < _PROVEN and charge.peak < _PLAIN and charge.is_fickle():
-        return False
-    return charge.peak >= _PROVEN or charge.suspicion >= _REFUTED - charge.peak
+def _stands(charge: Charge, best_peak: float) -> bool:
+    """Suspicion fades once attackers are kept out, so a charge is held to its peak.
+
+    Attackers who stop and start make a true charge fickle too, so the best one is not asked that.
+    """
+    if charge.suspicion >= _PROVEN or charge.peak >= max(_PROVEN, best_peak):
+        return True
+    refuted = charge.peak < _PROVEN and charge.suspicion < _REFUTED - charge.peak
+    return not (refuted or charge.is_fickle())
 
 
 @dataclass
@@ -47,7 +51,8 @@ class Docket:
                 if key[0] < self.ledger.pages[0].number:
                     del charge.reactions[key]
             charge.peak = max(charge.peak, charge.weigh())
-        self.charges = list(filter(_stands, self.charges))
+        best_peak = max((charge.peak for charge in self.charges), default=0.0)
+        self.charges = [charge for charge in self.charges if _stands(charge, best_peak)]
         guilty = [charge.guilty() for charge in self.charges]
         accused = {node for found in guilty for node in found}
         self.probation = {node: left for node, left in self.probation.items() if node in accused}
