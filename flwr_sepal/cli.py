@@ -24,17 +24,25 @@ def run(
         typer.Argument(metavar="[EXPERIMENT.yaml] [KEY=VALUE]...", help="Pairs override the file."),
     ] = None,
     out: Annotated[Path | None, typer.Option(help="The run folder; a new one in runs/.")] = None,
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Continue the folder's run from its last whole round.")
+    ] = False,
 ) -> None:
     """Run one federation on Flower and write its run folder."""
     from flwr_sepal.experiment.app import check
-    from flwr_sepal.experiment.files import read_experiment
+    from flwr_sepal.experiment.files import merge, read_experiment, read_mapping
     from flwr_sepal.experiment.folder import RunFolder
     from flwr_sepal.experiment.launch import launch
 
     values = read_experiment(arguments or [])
-    folder = RunFolder.unused(str(out or values.get("out") or ""))
+    resume = resume or str(values.get("resume")).lower() == "true"
+    folder = RunFolder.claim(str(out or values.get("out") or ""), resume)
+    if folder.config_path.exists():
+        values = merge(read_mapping(folder.config_path), values)
+    values["resume"] = resume
     checked = check([values | {"out": str(folder.path)}], with_data=True)
     settings = checked.only()
+    folder.refuse_changes(settings.portable())
     typer.echo(
         f"{settings.defense} against {settings.attack}: {settings.nodes} clients, "
         f"{settings.malicious} malicious, {settings.sampled} a round. Starting Flower."

@@ -3,9 +3,10 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Protocol, Self
+from typing import Any, ClassVar, Protocol, Self, get_type_hints
 
 import torch
+from pydantic import ConfigDict, TypeAdapter
 from torch import Tensor
 
 from flwr_sepal.classifier import Classifier
@@ -122,6 +123,32 @@ class Defense(Options):
     Fields are the defense's settings, and private attributes its memory. torch's random state is
     seeded from the server's secret around each call, so methods may draw from it freely.
     """
+
+    rebuilt: ClassVar[tuple[str, ...]] = ()
+    """Private attributes that a resumed run sets up afresh. All others go into checkpoints, so
+    they must be tensors, numbers, text, or lists, dicts and dataclasses of those."""
+
+    @property
+    def needs_updates(self) -> bool:
+        """False if it reads only the aggregate, as privacy mechanisms require."""
+        return type(self) is not Defense
+
+    @property
+    def sends_data(self) -> bool:
+        """Whether `surrogate` or `vaccine` ever returns something."""
+        return False
+
+    def state(self) -> dict[str, Any]:
+        """Return the defense's memory."""
+        kept = (name for name in self.__private_attributes__ if name not in self.rebuilt)
+        return {name: getattr(self, name) for name in kept}
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        """Take back, after `prepare`, a `state` whose dataclasses have become dicts."""
+        types, config = get_type_hints(type(self)), ConfigDict(arbitrary_types_allowed=True)
+        for name in self.__private_attributes__.keys() - set(self.rebuilt):
+            adapter: TypeAdapter[Any] = TypeAdapter(tuple[types[name]], config=config)  # type: ignore[valid-type]
+            setattr(self, name, adapter.validate_python((state[name],))[0])
 
     def prepare(self, bench: Workbench) -> None:
         """Get ready before round 1, or raise `SetupError` if this defense cannot work here."""

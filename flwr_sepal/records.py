@@ -9,13 +9,17 @@ from flwr_sepal.defense import Evidence, Verdict
 
 @dataclass(frozen=True)
 class RoundRecord:
-    """What the server decided in one round. `seconds` holds the time that each stage took."""
+    """What the server decided in one round. `seconds` holds the time that each stage took.
+
+    `evaluation` names, by node, what was wrong with the evaluation replies that followed.
+    """
 
     number: int
     verdicts: dict[int, Verdict]
     aggregated: bool
     repair: Evidence = field(default_factory=dict)
     seconds: dict[str, float] = field(default_factory=dict)
+    evaluation: dict[int, str] = field(default_factory=dict)
 
     @property
     def rejected(self) -> dict[int, Verdict]:
@@ -25,12 +29,21 @@ class RoundRecord:
     def defense_seconds(self) -> float:
         return sum(self.seconds.values())
 
+    def metrics(self) -> dict[str, int | float]:
+        """Return what is added to the round's training metrics."""
+        rejected = len(self.rejected)
+        return {
+            "sepal-accepted": len(self.verdicts) - rejected,
+            "sepal-rejected": rejected,
+            "sepal-seconds": self.defense_seconds,
+        }
+
     def why_unchanged(self) -> str:
         """Say why a round that aggregated nothing kept the global model."""
+        if "refused" in self.repair or len(self.rejected) < len(self.verdicts):
+            return str(self.repair.get("refused", "the inner strategy returned no model"))
         if not self.verdicts:
             return "no node replied"
-        if len(self.rejected) < len(self.verdicts):
-            return str(self.repair.get("refused", "the inner strategy returned no model"))
         reasons = Counter(verdict.reason for verdict in self.verdicts.values())
         listed = "; ".join(f"{count} x {reason}" for reason, count in reasons.most_common())
         return f"every update was rejected ({listed})"

@@ -2,6 +2,7 @@
 
 import time
 from logging import INFO
+from typing import Any
 
 import torch
 from flwr.app import ConfigRecord, Context
@@ -10,8 +11,9 @@ from flwr.serverapp import Grid, ServerApp
 from safetensors.torch import save
 
 from attacks.campaign import Campaign
+from flwr_sepal.checkpoint import Checkpoint
 from flwr_sepal.classifier import Classifier
-from flwr_sepal.errors import RunError
+from flwr_sepal.errors import RunError, SetupError
 from flwr_sepal.experiment.folder import SCORED_ROUNDS, RunFolder, progress_line, summarize
 from flwr_sepal.experiment.settings import Settings
 from flwr_sepal.experiment.task import Task
@@ -32,49 +34,97 @@ app = ServerApp()
 def main(grid: Grid, context: Context) -> None:
     asked, faults = Settings.salvage(context.run_config)
     torch.set_num_threads(asked.threads)
-    folder, roster = RunFolder.unused(asked.out), Roster(grid, asked)
+    folder, roster = RunFolder.claim(asked.out, asked.resume), Roster(grid, asked)
     mistyped = {key: value for key, value in context.run_config.items() if key in faults}
     settings = check(roster.settings.model_dump() | mistyped)
-    run_rounds(Task(settings), roster, folder)
+    with folder.writing():
+        RunFolder.claim(str(folder.path), asked.resume)  # another run may have come meanwhile
+        folder.refuse_changes(settings.portable())
+        log(INFO, "Sepal writes this run to %s", folder.path)
+        Run(Task(settings), roster, folder).complete()
 
 
-def run_rounds(task: Task, roster: Roster, folder: RunFolder) -> None:
-    settings, model = task.settings, task.initial_model()
-    # Clients know the seed, so only a simulation may derive the defense's secret from it.
-    secret = str(derive_seed(settings.seed, "secret")) if roster.simulated else None
-    strategy, campaign = build_strategy(task, secret), Campaign.of(task)
-    harness = Harness(roster, campaign)
-    scorer = Classifier(model, task.dataset.shape).to(default_device())
-    test, arrays = task.dataset.test.to("cpu"), to_record(snapshot(model))
-    folder.begin(settings.portable())
-    log(INFO, "Sepal writes this run to %s", folder.path)
-    strategy.summary()
+class Run:
+    """An experiment between two rounds: new, or as its folder's checkpoint left it."""
 
-    for number in range(1, settings.rounds + 1):
+    def __init__(self, task: Task, roster: Roster, folder: RunFolder) -> None:
+        self.settings, self.roster, self.folder = task.settings, roster, folder
+        self.checkpoint, self.fingerprint = Checkpoint(folder.checkpoint_path), task.fingerprint()
+        saved, model = self.checkpoint.load(), task.initial_model()
+        # Clients know the seed, so only a simulation may derive the defense's secret from it.
+        secret = str(derive_seed(self.settings.seed, "secret")) if roster.simulated else None
+        self.strategy = build_strategy(task, saved["secret"] if saved else secret)
+        self.campaign = Campaign.of(task)
+        self.harness = Harness(roster, self.campaign)
+        self.scorer = Classifier(model, task.dataset.shape).to(default_device())
+        self.test, self.weights, self.done = task.dataset.test.to("cpu"), snapshot(model), 0
+        if saved:
+            self._restore(saved)
+        folder.begin(self.settings.portable(), self.done)
+        for row in folder.rounds():
+            self.harness.end_round(row)
+
+    def complete(self) -> None:
+        self.strategy.summary()
+        while self.done < self.settings.rounds:
+            row = self._play(self.done + 1)
+            self.done += 1
+            self.harness.end_round(row)
+            try:
+                self.folder.add_round(row)
+                self.checkpoint.save(self._state())
+            except OSError as error:
+                raise RunError(
+                    f"round {self.done} could not be stored in {self.folder.path} "
+                    f"({error.strerror}); mend that, and resume from round {self.done - 1}"
+                ) from error
+            log(INFO, "Sepal %s", progress_line(row, self.settings.rounds))
+        runtime = {"grid": type(self.roster.grid).__name__, "device": default_device().type}
+        summary = summarize(self.folder.rounds()) | runtime | {"settings": self.settings.portable()}
+        self.folder.finish(save(self.weights, self.folder.metadata), summary)
+
+    def _play(self, number: int) -> dict[str, Any]:
+        settings, harness, strategy = self.settings, self.harness, self.strategy
         started = time.perf_counter()
         harness.begin_round(number)
-        messages = strategy.configure_train(number, arrays, ConfigRecord(), harness)
+        messages = strategy.configure_train(number, to_record(self.weights), ConfigRecord(), harness)
         replies = harness.send_and_receive(messages, timeout=settings.timeout)
         errors = [reply.error.reason for reply in replies if reply.has_error()]
         # A real node may fail for its own reasons. A simulated one that does spoils the result.
-        if errors and (roster.simulated or (number == 1 and len(errors) == len(replies))):
+        if errors and (self.roster.simulated or (number == 1 and len(errors) == settings.sampled)):
             raise RunError(f"{len(errors)} nodes failed in round {number}: {errors[0]}")
-        arrays = strategy.aggregate_train(number, replies)[0] or arrays
+        if arrays := strategy.aggregate_train(number, replies)[0]:
+            self.weights = to_weights(arrays)
         assert strategy.record is not None
         row = strategy.record.to_json()
         for verdict in row["verdicts"]:
             verdict["role"] = harness.role(verdict["node"])
             if (picture := strategy.record.verdicts[verdict["node"]].trigger) is not None:
-                verdict["trigger"] = folder.add_trigger(to_png(picture))
+                verdict["trigger"] = self.folder.add_trigger(to_png(picture))
         row["client_seconds"] = harness.client_seconds
         row["round_seconds"] = time.perf_counter() - started
         early = number <= settings.rounds - SCORED_ROUNDS
-        examples = spread(test, settings.progress_size) if early else test
-        row |= score(scorer.load(to_weights(arrays)), examples, campaign.backdoors)
-        folder.add_round(row)
-        harness.end_round(row)
-        log(INFO, "Sepal %s", progress_line(row, settings.rounds))
+        examples = spread(self.test, settings.progress_size) if early else self.test
+        return row | score(self.scorer.load(self.weights), examples, self.campaign.backdoors)
 
-    folder.model_path.write_bytes(save(to_weights(arrays), folder.metadata))
-    runtime = {"grid": type(roster.grid).__name__, "device": default_device().type}
-    folder.finish(summarize(folder.rounds()) | runtime | {"settings": settings.portable()})
+    def _state(self) -> dict[str, Any]:
+        return {
+            "round": self.done,
+            "data": self.fingerprint,
+            "secret": self.strategy.guard.secret,
+            "model": self.weights,
+            "defense": self.strategy.defense.state(),
+            "triggers": [snapshot(backdoor.trigger) for backdoor in self.campaign.backdoors],
+        }
+
+    def _restore(self, saved: dict[str, Any]) -> None:
+        if saved["data"] != self.fingerprint:
+            raise SetupError(
+                f"dataset={self.settings.dataset!r} has changed since this run began; "
+                "put the earlier data back, or choose another folder"
+            )
+        self.done, self.weights = saved["round"], saved["model"]
+        self.strategy.defense.restore(saved["defense"])
+        for backdoor, weights in zip(self.campaign.backdoors, saved["triggers"], strict=True):
+            backdoor.trigger.load_state_dict(weights)
+        log(INFO, "Sepal resumes after round %d", self.done)

@@ -3,16 +3,18 @@
 import random
 from collections import Counter, defaultdict
 from collections.abc import Iterable
-from typing import Any, cast
+from contextlib import suppress
+from typing import Any
 
 from flwr.app import ConfigRecord, Message, MessageType, RecordDict
 
 from attacks.campaign import Campaign
 from client_app.protocol import BRIEFING, TRIGGER
 from flwr_sepal.experiment.folder import Row
-from flwr_sepal.flower.arrays import to_record, to_weights
+from flwr_sepal.flower.arrays import to_record
 from flwr_sepal.flower.local import ExchangeGrid
 from flwr_sepal.runtime import derive_seed
+from flwr_sepal.screening import MalformedError, Reply
 from flwr_sepal.weights import snapshot, weighted_mean
 from server_app.roster import Member, Roster
 
@@ -112,10 +114,15 @@ class Harness(ExchangeGrid):
         """Strip the harness's records. Colluders' tuned triggers are averaged into one."""
         tuned = defaultdict(list)
         for member, content in contents.items():
-            seconds = cast(ConfigRecord, content.pop(BRIEFING, ConfigRecord())).get("seconds")
-            self.client_seconds += seconds if isinstance(seconds, float) else 0.0
+            seconds = content.config_records.pop(BRIEFING, ConfigRecord()).get("seconds")
+            if isinstance(seconds, float) and 0 <= seconds <= self.settings.timeout:
+                self.client_seconds += seconds
             record = content.array_records.pop(TRIGGER, None)
             if record is not None and member.rank is not None:
-                tuned[self.campaign.backdoor(member.rank).trigger].append(to_weights(record))
+                trigger = self.campaign.backdoor(member.rank).trigger
+                sent = Reply(arrays={key: array.data for key, array in record.items()})
+                with suppress(MalformedError):
+                    tuned[trigger].append(sent.weights(snapshot(trigger)))
         for trigger, versions in tuned.items():
-            trigger.load_state_dict(weighted_mean(versions, [1.0] * len(versions)))
+            if versions:
+                trigger.load_state_dict(weighted_mean(versions, [1.0] * len(versions)))

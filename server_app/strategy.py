@@ -29,4 +29,5 @@ def build_strategy(task: Task, secret: str | None) -> Defended:
         defense=DEFENSES.build(settings.defense, settings.defense_options),
         clean_data=(clean.images, clean.labels) if len(clean) else None,
         secret=secret,
+        node_timeout=settings.timeout,
     )

@@ -50,6 +50,7 @@ class Baffle(Defense):
     warm_up: int = Field(8, ge=4)
     """Models accepted unasked, to make a history."""
 
+    rebuilt = ("_seen",)  # nodes forget what they were sent
     _accepted: dict[str, Weights] = PrivateAttr(default_factory=dict)
     _seen: dict[int, set[str]] = PrivateAttr(default_factory=dict)
 

@@ -31,6 +31,7 @@ class FLTrust(Defense):
     learning_rate: PositiveFloat = 0.02
     """Of the server's SGD."""
 
+    rebuilt = ("_root",)
     _root: Examples = PrivateAttr()
 
     def prepare(self, bench: Workbench) -> None:

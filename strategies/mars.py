@@ -42,6 +42,7 @@ class MARS(Defense):
     gap: NonNegativeFloat = 0.03
     """Epsilon: clusters nearer than this are both kept."""
 
+    rebuilt = ("_layers",)
     _layers: list[tuple[str, str | None]] = PrivateAttr()
 
     def prepare(self, bench: Workbench) -> None:

@@ -1,5 +1,8 @@
 """FLSAD: purify the aggregate by self-attention distillation on recovered triggers."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import torch
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, PrivateAttr
 
@@ -49,9 +52,22 @@ class FLSAD(Defense):
     stamped_share: Fraction = 0.4
     """The part of each distillation batch that carries a recovered trigger."""
 
+    rebuilt = ("_clean", "_generators")
     _clean: Examples = PrivateAttr()
     _generators: list[TriggerGenerators] = PrivateAttr()
     _costs: dict[int, float] = PrivateAttr(default_factory=dict)
+
+    @property
+    def needs_updates(self) -> bool:
+        return False
+
+    def state(self) -> dict[str, Any]:
+        return super().state() | {"generators": [each.state_dict() for each in self._generators]}
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        super().restore(state)
+        for generator, saved in zip(self._generators, state["generators"], strict=True):
+            generator.load_state_dict(saved)
 
     def prepare(self, bench: Workbench) -> None:
         classifier = bench.classifier

@@ -56,9 +56,14 @@ class Sepal(Defense):
     vaccinate: bool = False
     """Send convicted triggers to the nodes. Those that call `receive_vaccine` unlearn them."""
 
+    rebuilt = ("_examiner",)
     _examiner: Examiner = PrivateAttr()
     _searched_in: dict[int, int] = PrivateAttr(default_factory=dict)
     _docket: Docket = PrivateAttr()
+
+    @property
+    def sends_data(self) -> bool:
+        return self.vaccinate
 
     def prepare(self, bench: Workbench) -> None:
         ledger = Ledger(self.remembered_rounds, self.memory << 20)

@@ -50,8 +50,13 @@ class SuDA(Defense):
     threshold: PositiveFloat = 3.0
     """Reject a model whose smallest trigger has a larger anomaly index."""
 
+    rebuilt = ("_data",)
     _data: Examples = PrivateAttr()
     _warm: MaskTriggers = PrivateAttr()
+
+    @property
+    def sends_data(self) -> bool:
+        return self.share
 
     def prepare(self, bench: Workbench) -> None:
         shape, classes = bench.classifier.shape, bench.classifier.classes

@@ -1,5 +1,8 @@
 """Both papers in one round."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from pydantic import Field
 
 from flwr_sepal.defense import Defense, Repair, Round, Verdict, Workbench
@@ -17,6 +20,17 @@ class SuDAThenFLSAD(Defense):
     """SuDA's options."""
     flsad: FLSAD = Field(default_factory=FLSAD)
     """FLSAD's options."""
+
+    @property
+    def sends_data(self) -> bool:
+        return self.suda.sends_data
+
+    def state(self) -> dict[str, Any]:
+        return {"suda": self.suda.state(), "flsad": self.flsad.state()}
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        self.suda.restore(state["suda"])
+        self.flsad.restore(state["flsad"])
 
     def prepare(self, bench: Workbench) -> None:
         with gathered() as problems:

@@ -8,9 +8,7 @@ import yaml
 
 from flwr_sepal.errors import SetupError
 from flwr_sepal.options import kebab
-
-FORMAT_KEY, FORMAT_VERSION = "format-version", 1
-"""Every stored file carries this version."""
+from flwr_sepal.storage import FORMAT_KEY, FORMAT_VERSION, check_format
 
 LARGEST_FILE = 1 << 20
 
@@ -55,11 +53,6 @@ def hyphenate(value: Any) -> Any:
     if not isinstance(value, Mapping):
         return value
     return {kebab(str(key)): hyphenate(inner) for key, inner in value.items()}
-
-
-def check_format(version: object, source: Path) -> None:
-    if version != FORMAT_VERSION:
-        raise SetupError(f"{source} has format version {version}; upgrade Sepal to read it")
 
 
 def read_mapping(path: Path) -> dict[str, Any]:

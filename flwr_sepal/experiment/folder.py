@@ -3,9 +3,11 @@
 import hashlib
 import json
 import platform
+import shutil
 import statistics
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -13,15 +15,27 @@ from typing import Any, ClassVar, Self
 
 import pydantic_core
 import yaml
+from filelock import FileLock, Timeout
 
 from flwr_sepal.errors import SetupError
-from flwr_sepal.experiment.files import FORMAT_KEY, FORMAT_VERSION, check_format
+from flwr_sepal.experiment.files import read_mapping
+from flwr_sepal.experiment.settings import Settings
+from flwr_sepal.storage import FORMAT_KEY, FORMAT_VERSION, check_format, write_durably, write_whole
 
 Row = Mapping[str, Any]
 
 SCORED_ROUNDS = 5
 SCORES = ("main_accuracy", "attack_success_rate", "total_accuracy")
 _STAMP = {FORMAT_KEY: FORMAT_VERSION}
+_LOCK_SECONDS = 5
+
+
+def _leaves(values: Row, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in values.items():
+        if isinstance(value, Mapping):
+            yield from _leaves(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value
 
 
 def _json(values: Row, indent: int | None = None) -> bytes:
@@ -37,18 +51,33 @@ class RunFolder:
     """For the header of the model file."""
 
     @classmethod
-    def unused(cls, out: str) -> Self:
-        """Name the folder for a new run, and refuse one that already holds a run."""
+    def claim(cls, out: str, resume: bool = False) -> Self:
+        """Name the folder for a run. One that already holds a run is only for resuming it."""
+        if resume and not out:
+            raise SetupError("resuming needs the run's folder; give it as out")
         if not out:
             stamp = time.strftime("%Y%m%d-%H%M%S")
             out = f"runs/{stamp}-{time.time_ns() // 1000 % 0x10000:04x}"
         folder = cls(Path(out).expanduser().resolve())
         if folder.path.is_file():
             raise SetupError(f"{folder.path} is a file; choose a folder for the run")
-        for name in ("config.yaml", "rounds.jsonl", "summary.json", "model.safetensors"):
+        if (folder.path / "summary.json").exists():
+            raise SetupError(f"{folder.path} holds a finished run; choose another folder")
+        if folder.config_path.exists() and resume:
+            return folder
+        for name in ("config.yaml", "rounds.jsonl", "model.safetensors", "checkpoint"):
             if (folder.path / name).exists():
-                raise SetupError(f"{folder.path} already holds {name}; choose another folder")
+                remedy = "resume it, or " * folder.config_path.exists() + "choose another folder"
+                raise SetupError(f"{folder.path} already holds {name}; {remedy}")
         return folder
+
+    @property
+    def config_path(self) -> Path:
+        return self.path / "config.yaml"
+
+    @property
+    def checkpoint_path(self) -> Path:
+        return self.path / "checkpoint"
 
     @property
     def model_path(self) -> Path:
@@ -64,27 +93,56 @@ class RunFolder:
         except OSError as error:
             raise SetupError(f"cannot create {self.path}: {error.strerror}") from error
 
-    def begin(self, settings: Row) -> None:
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        """Keep other runs out. The system frees the lock if this process dies."""
         self.create()
-        text = yaml.safe_dump({**_STAMP, **settings}, sort_keys=False, allow_unicode=True)
-        with (self.path / "config.yaml").open("x", encoding="utf-8") as file:
-            file.write(text)
+        try:
+            with FileLock(self.path / ".lock", timeout=_LOCK_SECONDS):
+                yield
+        except Timeout:
+            raise SetupError(f"another process is still running {self.path}") from None
+
+    def refuse_changes(self, settings: Row) -> None:
+        """Name each setting that differs from those that the stored run began with."""
+        if not self.config_path.exists():
+            return
+        before = dict(_leaves(Settings.parse(read_mapping(self.config_path)).portable()))
+        now = dict(_leaves(settings))
+        if changed := sorted(k for k in before.keys() & now.keys() if before[k] != now[k]):
+            raise SetupError(
+                *(
+                    f"{key}={now[key]!r} differs from the {before[key]!r} that this run began "
+                    "with; change it back, or choose another folder"
+                    for key in changed
+                )
+            )
+
+    def begin(self, settings: Row, rounds_done: int = 0) -> None:
+        """Store the settings, and drop what a crash left after the rounds that are done."""
+        if not self.config_path.exists():
+            text = yaml.safe_dump({**_STAMP, **settings}, sort_keys=False, allow_unicode=True)
+            write_whole(self.config_path, text.encode())
+        rows = self.rounds()[:rounds_done]
+        if len(rows) < rounds_done:
+            raise SetupError(f"{self.path} lacks rounds that its checkpoint has; restore them")
+        write_whole(self.path / "rounds.jsonl", b"".join(map(_json, rows)))
 
     def add_trigger(self, png: bytes) -> str:
         """Store a trigger's picture once, however many verdicts show it, and return its name."""
         name = f"triggers/{hashlib.sha256(png).hexdigest()[:16]}.png"
         (self.path / name).parent.mkdir(exist_ok=True)
-        (self.path / name).write_bytes(png)
+        write_whole(self.path / name, png)
         return name
 
     def add_round(self, row: Row) -> None:
-        with (self.path / "rounds.jsonl").open("ab") as file:
-            file.write(_json(row))
+        write_durably(self.path / "rounds.jsonl", _json(row), "ab")
 
-    def finish(self, summary: Row) -> None:
-        draft = self.path / "summary.json.partial"
-        draft.write_bytes(_json(summary, indent=1))
-        draft.replace(self.path / "summary.json")
+    def finish(self, model: bytes, summary: Row) -> None:
+        """The checkpoint goes, since it holds the server's secret and single nodes' updates."""
+        write_whole(self.model_path, model)
+        write_whole(self.path / "summary.json", _json(summary, indent=1))
+        shutil.rmtree(self.checkpoint_path)
 
     def rounds(self, start: int = 0) -> list[Row]:
         """Return the rounds that are written in full so far."""

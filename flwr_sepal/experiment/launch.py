@@ -73,13 +73,13 @@ def launch(
 
     `show` receives each round's progress and Sepal's warnings. Setting `cancel` ends the run.
     """
-    folder, cancel = RunFolder.unused(settings.out), cancel or threading.Event()
+    folder, cancel = RunFolder.claim(settings.out, settings.resume), cancel or threading.Event()
     folder.create()
     data_dir = str(Path(settings.data_dir).expanduser())  # the app gets another home folder
     settings = settings.model_copy(update={"out": str(folder.path), "data_dir": data_dir})
     with (
         tempfile.TemporaryDirectory(prefix="sepal-") as scratch,
-        folder.log_path.open("wb") as log,
+        folder.log_path.open("ab") as log,
         Family() as family,
     ):
         home = Path(scratch)
@@ -87,7 +87,7 @@ def launch(
             runner = _start_in_process(family, settings, home, log)
         else:
             runner = _start_on_superlink(family, settings, home, log, gpus, cancel)
-        rounds, warnings, ended = 0, set(), False
+        rounds, warnings, ended = len(folder.rounds()), set(), False
         while not ended and not cancel.wait(_POLL_SECONDS):
             ended = runner.poll() is not None
             family.track()

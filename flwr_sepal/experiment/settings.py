@@ -114,6 +114,8 @@ class Settings(Options):
     """Where named data sets are kept."""
     out: str = ""
     """The run folder. Empty makes a new one under `runs/`."""
+    resume: bool = False
+    """Continue the run in `out` from its last whole round."""
 
     @classmethod
     def salvage(cls, values: Mapping[str, Any]) -> tuple[Self, dict[str, str]]:
@@ -160,4 +162,4 @@ class Settings(Options):
 
     def portable(self) -> dict[str, Any]:
         """Return the settings that decide the result, without this machine's folders."""
-        return self.model_dump(mode="json", exclude={"out", "data_dir", "timeout"})
+        return self.model_dump(mode="json", exclude={"out", "data_dir", "timeout", "resume"})

@@ -1,6 +1,7 @@
 """The data, the model and the roles that settings describe, the same on every node."""
 
 import random
+import zlib
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -35,6 +36,14 @@ class Task:
             alpha=settings.alpha if settings.partition == "dirichlet" else None,
             seed=derive_seed(settings.seed, "partition"),
         )
+
+    def fingerprint(self) -> int:
+        """Return a checksum of the data set."""
+        checksum = 0
+        for split in (self.dataset.train, self.dataset.test):
+            for tensor in (split.images, split.labels):
+                checksum = zlib.crc32(tensor.contiguous().numpy().tobytes(), checksum)
+        return checksum
 
     def clean_data(self) -> Examples:
         """The part of the training split that is set aside for the server."""

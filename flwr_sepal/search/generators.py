@@ -4,8 +4,10 @@ The loss follows MESA (Qiao, Yang and Li, 2019), which FLSAD's prose describes. 
 trigger's size and stamps it anywhere; here each generator also learns where to draw, as a mask.
 """
 
+import copy
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -81,6 +83,12 @@ class TriggerGenerators(nn.Module):
         self._optimizer.add_param_group(
             {"params": [self.mask_logits, self.pattern_logits], "lr": _BIAS_RATE}
         )
+
+    def get_extra_state(self) -> dict[str, Any]:
+        return copy.deepcopy(self._optimizer.state_dict())
+
+    def set_extra_state(self, state: dict[str, Any]) -> None:
+        self._optimizer.load_state_dict(state)
 
     @property
     def masks(self) -> Tensor:

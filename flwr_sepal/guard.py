@@ -1,0 +1,231 @@
+"""The course of a defended round: screen, judge, aggregate, purify, record.
+
+Both of Flower's strategy APIs are thin layers over this, and nothing here knows of either.
+"""
+
+import logging
+import secrets
+import time
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+import torch
+
+from flwr_sepal.defense import Defense, Federation, Repair, Round, Update, Verdict, Workbench
+from flwr_sepal.records import RoundRecord
+from flwr_sepal.runtime import seeded
+from flwr_sepal.screening import MalformedError, Metrics, Reply, bound_claims, even_out
+from flwr_sepal.weights import Weights, conform, is_variance, rescale
+
+_log = logging.getLogger("flwr")
+
+
+@dataclass(frozen=True)
+class Contribution:
+    """A reply as the inner strategy gets it: rebuilt from what was checked."""
+
+    node: int
+    weights: Weights
+    metrics: Metrics
+
+
+@dataclass(frozen=True)
+class Terms:
+    """What the inner strategy needs of replies."""
+
+    count: str = "num-examples"
+    """The metric that weights a reply."""
+    positive: tuple[str, ...] = ()
+    """Other metrics that enter its arithmetic. They must be positive, and are bounded."""
+    flags: tuple[str, ...] = ()
+    """Metrics that it only needs to be there."""
+    private: bool = False
+    """Under differential privacy, no reply's treatment may depend on another reply."""
+
+
+Aggregate = Callable[[list[Contribution]], Weights | None]
+
+
+class Guard:
+    """Runs a defense through its rounds. `record` holds the latest round's evidence."""
+
+    def __init__(
+        self, defense: Defense, bench: Workbench, terms: Terms, claim_limit: float, secret: str | None
+    ) -> None:
+        self.defense, self.bench, self.terms = defense, bench, terms
+        self.record: RoundRecord | None = None
+        self.secret = secret or secrets.token_hex(32)
+        self._claim_limit = claim_limit
+        self._seconds: dict[str, float] = {}
+        with self._stage("prepare", 0):
+            defense.prepare(bench)
+            self.surrogate = defense.surrogate()
+
+    def choose(self, number: int, nodes: Sequence[int], count: int) -> list[int] | None:
+        """Sample nodes as the defense prefers, or return None if it has no preference."""
+        with self._stage("sample", number):
+            chances = self.defense.preferences(nodes)
+            if chances is None or not 0 < count <= len(nodes):
+                return None
+            return [nodes[index] for index in torch.tensor(chances).multinomial(count).tolist()]
+
+    def train(
+        self,
+        round: Round,
+        asked: Collection[int],
+        replies: Mapping[int, Reply],
+        aggregate: Aggregate,
+    ) -> Weights | None:
+        """Return the new global model, or None to keep the one in `round`."""
+        with self._stage("screen", round.number):
+            updates, verdicts = self._screen(round.model, asked, replies)
+        if self.terms.private:
+            verdicts |= {update.node: Verdict() for update in updates}
+            contributions = self._equalize(round.model, updates, asked, replies)
+        else:
+            claims = bound_claims([update.examples for update in updates], self._claim_limit)
+            updates = [replace(u, examples=n) for u, n in zip(updates, claims, strict=True)]
+            round = replace(round, updates=updates)
+            if updates:
+                with self._stage("judge", round.number):
+                    judged = self.defense.judge(round)
+                verdicts |= {u.node: verdict for u, verdict in zip(updates, judged, strict=True)}
+            contributions = self._rebuild(round, verdicts, replies)
+        return self.conclude(round, aggregate(contributions) if contributions else None, verdicts)
+
+    def conclude(
+        self, round: Round, aggregate: Weights | None, verdicts: dict[int, Verdict]
+    ) -> Weights | None:
+        """Purify the aggregate, and record and log the round."""
+        repair = Repair(None)
+        if aggregate is not None:
+            repair = _finite(Repair(_sound(aggregate, round.model)))
+        if repair.weights is not None:
+            with self._stage("purify", round.number):
+                repair = _finite(self.defense.purify(round, repair.weights))
+        self.record = RoundRecord(
+            round.number, verdicts, repair.weights is not None, repair.evidence, self._seconds
+        )
+        self._seconds = {}
+        for node, verdict in sorted(self.record.rejected.items()):
+            _log.info("Sepal rejected node %d: %s", node, verdict.reason)
+        if repair.weights is None:
+            _log.warning("Sepal keeps the global model: %s", self.record.why_unchanged())
+            return None
+        return _sound(repair.weights, round.model)
+
+    def evaluate(self, asked: Collection[int], replies: Mapping[int, Reply]) -> dict[int, Metrics]:
+        """Return the usable evaluation replies. `record.evaluation` names what was wrong."""
+        usable, faults = {}, {}
+        for node in sorted(asked):
+            try:
+                replies.get(node, _SILENCE).check([self.terms.count])
+                usable[node] = replies[node].metrics
+            except MalformedError as fault:
+                faults[node] = str(fault)
+        evened = self._even_out(list(usable.values()), [self.terms.count])
+        for node, (metrics, replaced) in zip(usable, evened, strict=True):
+            usable[node] = metrics
+            if replaced:
+                faults[node] = f"missing or unusable metrics were replaced: {replaced[:5]}"
+        for node, reason in faults.items():
+            _log.info("Sepal screened the evaluation of node %d: %s", node, reason)
+        if self.record:
+            self.record = replace(self.record, evaluation=faults)
+        return usable
+
+    @contextmanager
+    def _stage(self, name: str, number: int) -> Iterator[None]:
+        started = time.perf_counter()
+        with seeded(self.secret, name, number):
+            yield
+        self._seconds[name] = time.perf_counter() - started
+
+    def _screen(
+        self, model: Weights, asked: Collection[int], replies: Mapping[int, Reply]
+    ) -> tuple[list[Update], dict[int, Verdict]]:
+        updates, dropped = [], {}
+        for node in asked:
+            reply = replies.get(node, _SILENCE)
+            try:
+                reply.check([self.terms.count, *self.terms.positive])
+                updates.append(Update(node, reply.weights(model), reply.metrics[self.terms.count]))
+            except MalformedError as fault:
+                dropped[node] = Verdict(False, str(fault))
+        # Neither node ids nor the order of arrival may change the result.
+        updates.sort(key=lambda u: ([replies[u.node].arrays[key] for key in model], u.examples))
+        return updates, dropped
+
+    def _even_out(
+        self, records: Sequence[Metrics], bounded: Sequence[str]
+    ) -> list[tuple[Metrics, list[str]]]:
+        records = [dict(record) for record in records]
+        for key in bounded:
+            claims = bound_claims([record[key] for record in records], self._claim_limit)
+            for record, claim in zip(records, claims, strict=True):
+                record[key] = claim
+        return even_out(records)
+
+    def _rebuild(
+        self, round: Round, verdicts: dict[int, Verdict], replies: Mapping[int, Reply]
+    ) -> list[Contribution]:
+        """Weight and scale the accepted updates as their verdicts say."""
+        accepted = [update for update in round.updates if verdicts[update.node].accepted]
+        count = self.terms.count
+        reported = [replies[u.node].metrics | {count: u.examples} for u in accepted]
+        contributions = []
+        for update, (metrics, replaced) in zip(
+            accepted, self._even_out(reported, self.terms.positive), strict=True
+        ):
+            verdict, weights = verdicts[update.node], update.weights
+            if verdict.scale != 1:
+                weights = rescale(weights, round.model, verdict.scale, self.bench.parameter_keys)
+            if verdict.weight is not None:
+                metrics[count] = verdict.weight
+            if replaced:
+                evidence = {**verdict.evidence, "metrics-replaced": replaced}
+                verdicts[update.node] = replace(verdict, evidence=evidence)
+            contributions.append(Contribution(update.node, weights, metrics))
+        return contributions
+
+    def _equalize(
+        self,
+        model: Weights,
+        updates: Sequence[Update],
+        asked: Collection[int],
+        replies: Mapping[int, Reply],
+    ) -> list[Contribution]:
+        """Give every sampled node the same weight, and let a dropped one count as no change.
+
+        The noise is sized for that. Any other course would let one node move the mean further.
+        """
+        sent = {update.node: update.weights for update in updates}
+        nodes = [*sent, *sorted(set(asked) - sent.keys())]
+        fixed = dict.fromkeys(self.terms.flags, 0)
+        reported = [replies[node].metrics if node in sent else {} for node in nodes]
+        reported = [
+            metrics | {key: int(bool(metrics.get(key))) for key in fixed} | {self.terms.count: 1}
+            for metrics in reported
+        ]
+        return [
+            Contribution(node, sent.get(node, model), metrics)
+            for node, (metrics, _) in zip(nodes, even_out(reported), strict=True)
+        ]
+
+
+_SILENCE = Reply(fault="no reply")
+
+
+def _finite(repair: Repair) -> Repair:
+    if repair.weights and not all(value.isfinite().all() for value in repair.weights.values()):
+        return Repair(None, {"refused": "the new model has weights that are not finite"})
+    return repair
+
+
+def _sound(weights: Weights, model: Weights) -> Weights:
+    """Undo what strategies do to dtypes, and server optimizers and noise to variances."""
+    return {
+        key: torch.where(value < 0, model[key], value) if is_variance(key) else value
+        for key, value in conform(weights, model).items()
+    }

@@ -1,0 +1,32 @@
+"""What all stored files share: a format version, and a way of writing that a crash cannot tear."""
+
+import os
+from pathlib import Path
+
+from flwr_sepal.errors import SetupError
+
+FORMAT_KEY, FORMAT_VERSION = "format-version", 1
+"""Every stored file carries this version."""
+
+
+def check_format(version: object, source: Path) -> None:
+    if version != FORMAT_VERSION:
+        raise SetupError(f"{source} has format version {version}; upgrade Sepal to read it")
+
+
+def write_durably(path: Path, data: bytes, mode: str = "wb") -> None:
+    """Return only once the bytes are on the disk."""
+    with path.open(mode) as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def write_whole(path: Path, data: bytes) -> None:
+    """Replace a file in one step. If writing fails, as on a full disk, the old one stays."""
+    draft = path.with_name(f"{path.name}.partial")
+    try:
+        write_durably(draft, data)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
