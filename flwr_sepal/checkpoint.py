@@ -6,7 +6,6 @@ about one round's worth, however much a defense remembers. Nothing is ever unpic
 """
 
 import json
-import os
 import secrets
 from collections.abc import Mapping
 from dataclasses import fields, is_dataclass
@@ -62,8 +61,9 @@ class Checkpoint:
         write_whole(self.path / _STATE, text.encode())
         self._stored = stored
         needed = {_STATE, *(where["pack"] + _PACK for *_, where in stored.values())}
-        for name in set(os.listdir(self.path)) - needed:
-            (self.path / name).unlink()
+        for file in list(self.path.iterdir()):
+            if file.name not in needed:
+                file.unlink()
 
     def load(self) -> Any:
         """Return the last whole state, or None if none was ever saved."""

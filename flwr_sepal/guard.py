@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from flwr_sepal.defense import Defense, Federation, Repair, Round, Update, Verdict, Workbench
+from flwr_sepal.defense import Defense, Repair, Round, Update, Verdict, Workbench
 from flwr_sepal.records import RoundRecord
 from flwr_sepal.runtime import seeded
 from flwr_sepal.screening import MalformedError, Metrics, Reply, bound_claims, even_out
@@ -51,7 +51,12 @@ class Guard:
     """Runs a defense through its rounds. `record` holds the latest round's evidence."""
 
     def __init__(
-        self, defense: Defense, bench: Workbench, terms: Terms, claim_limit: float, secret: str | None
+        self,
+        defense: Defense,
+        bench: Workbench,
+        terms: Terms,
+        claim_limit: float,
+        secret: str | None,
     ) -> None:
         self.defense, self.bench, self.terms = defense, bench, terms
         self.record: RoundRecord | None = None

@@ -108,7 +108,9 @@ def even_out(records: Sequence[Metrics]) -> list[tuple[Metrics, list[str]]]:
     forms = [{key: _form(value) for key, value in record.items()} for record in records]
     counts = Counter(pair for each in forms for pair in each.items() if pair[1])
     usual: dict[str, tuple[str, int] | None] = {}
-    for key, form in sorted(counts, key=lambda pair: (-counts[pair], pair[1] != ("number", 0), pair)):
+    for key, form in sorted(
+        counts, key=lambda pair: (-counts[pair], pair[1] != ("number", 0), pair)
+    ):
         if len(usual) < _MOST_METRICS:
             usual.setdefault(key, form)
     evened: list[tuple[Metrics, list[str]]] = [({}, []) for _ in records]

@@ -87,7 +87,9 @@ class Run:
         settings, harness, strategy = self.settings, self.harness, self.strategy
         started = time.perf_counter()
         harness.begin_round(number)
-        messages = strategy.configure_train(number, to_record(self.weights), ConfigRecord(), harness)
+        messages = strategy.configure_train(
+            number, to_record(self.weights), ConfigRecord(), harness
+        )
         replies = harness.send_and_receive(messages, timeout=settings.timeout)
         errors = [reply.error.reason for reply in replies if reply.has_error()]
         # A real node may fail for its own reasons. A simulated one that does spoils the result.

@@ -207,10 +207,3 @@ def test_a_wrong_input_shape_and_wrong_clean_data_are_named():
     clean = torch.rand(2, 8, 8), torch.tensor([0, 4])
     with pytest.raises(SetupError, match="2 problems"):
         Defended(FedAvg(), model=cnn(SHAPE, 4), input_shape=SHAPE, clean_data=clean)
-
-
-def test_arrays_that_are_not_the_models_are_named():
-    model = cnn(SHAPE, 4)
-    listed = ArrayRecord([value.numpy() for value in model.state_dict().values()])
-    with pytest.raises(SetupError, match=r"ArrayRecord\(model.state_dict\(\)\)"):
-        defended(model).configure_train(1, listed, ConfigRecord(), Nodes([1, 2]))

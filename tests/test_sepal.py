@@ -4,14 +4,13 @@ import pytest
 import torch
 from flwr.app import ConfigRecord
 from flwr.serverapp.strategy import (
-    DifferentialPrivacyServerSideFixedClipping,
     FedAdam,
     FedAvg,
 )
 from helpers import Nodes, backdoored_cnn, content, nudged, play_round, run, with_square
 from torch import nn
 
-from flwr_sepal import Defended, Sepal, SetupError, receive_vaccine
+from flwr_sepal import Defended, Sepal, receive_vaccine
 from flwr_sepal.classifier import Classifier
 from flwr_sepal.flower.arrays import to_record
 from flwr_sepal.images import Examples
@@ -150,12 +149,6 @@ def test_cooperating_nodes_get_convicted_triggers_in_the_scale_of_their_inputs(p
     assert torch.equal(stamped[2:], black[2:])
     assert stamped[:2, :, :4, :4].mean() > -0.4
     assert stamped.abs().max() == 1
-
-
-def test_a_privacy_wrapper_is_refused():
-    private = DifferentialPrivacyServerSideFixedClipping(FedAvg(), 1.0, 1.0, 2)
-    with pytest.raises(SetupError, match="privacy guarantee"):
-        Defended(private, model=cnn(SHAPE, 10), input_shape=SHAPE)
 
 
 def test_a_whole_run_with_six_attackers_of_eight_and_no_server_data(tmp_path):

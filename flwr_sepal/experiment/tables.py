@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from flwr_sepal.storage import FORMAT_KEY, FORMAT_VERSION
 from flwr_sepal.experiment.folder import Row
 from flwr_sepal.experiment.sweep import REFERENCE, UNDEFENDED, Cell, Column, Sweep
+from flwr_sepal.storage import FORMAT_KEY, FORMAT_VERSION
 
 FIELDS: dict[Column, str] = {
     "MA": "main_accuracy",

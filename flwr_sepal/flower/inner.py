@@ -38,7 +38,9 @@ def samples_uniformly(strategy: object, method: str) -> bool:
 
 def terms_of(strategy: object) -> Terms:
     loss = setting(strategy, "train_loss_key", None)  # QFedAvg's
-    adaptive = any(_is(each, ("DifferentialPrivacyClientSideAdaptive",)) for each in layers(strategy))
+    adaptive = any(
+        _is(each, ("DifferentialPrivacyClientSideAdaptive",)) for each in layers(strategy)
+    )
     return Terms(
         count=setting(strategy, "weighted_by_key", "num-examples"),
         positive=(*setting(strategy, "required_metrics", ()), *([loss] if loss else [])),

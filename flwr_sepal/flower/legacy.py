@@ -166,7 +166,9 @@ class LegacyDefended(Strategy):
         failures: Sequence[Any],
     ) -> tuple[float | None, dict[str, Scalar]]:
         replies = _failed(failures) | {
-            _node(client): Reply({**result.metrics, _COUNT: result.num_examples, _LOSS: result.loss})
+            _node(client): Reply(
+                {**result.metrics, _COUNT: result.num_examples, _LOSS: result.loss}
+            )
             if abs(result.loss) <= LARGEST_VALUE
             else Reply(fault="the loss is NaN, infinite or enormous")
             for client, result in results
@@ -183,7 +185,9 @@ class LegacyDefended(Strategy):
         return self.strategy.evaluate(server_round, parameters)
 
     def _wait(self, clients: ClientManager, minimum: str) -> None:
-        needed = max(inner.setting(self.strategy, key, 1) for key in (minimum, "min_available_clients"))
+        needed = max(
+            inner.setting(self.strategy, key, 1) for key in (minimum, "min_available_clients")
+        )
         if not clients.wait_for(needed, max(1, round(self._node_timeout))):
             raise too_few_nodes(clients.num_available(), self._node_timeout)
 
