@@ -51,18 +51,29 @@ def arena(*defenses: str) -> str:
     return markdown_table(["defense", *scenarios, "server seconds"], rows)
 
 
-def gauntlet() -> str:
-    results, defenses = stored("gauntlet"), (UNDEFENDED, REFERENCE, Settings().defense)
-    rows = [
-        [
-            name,
-            *(_figures(runs[defense], "MA", "ASR") for defense in defenses),
-            _figures(runs[defenses[-1]], "honest rejected"),
+def against_reference(name: str, seeds: list[int], *others: str) -> str:
+    """The default defense on a scored sweep. Its gaps to the reference are by seed."""
+    default = Settings().defense
+    results = stored(name, {"seeds": seeds, "defense": [*others, default]})
+    rows = []
+    for scenario, runs in results.scenarios.items():
+        pairs = [(run, runs[REFERENCE].get(seed)) for seed, run in runs[default].items()]
+        gaps = [
+            mean_and_spread([sign * (run[key] - floor[key]) for run, floor in pairs if floor])
+            for key, sign in (("attack_success_rate", 1), ("main_accuracy", -1))
         ]
-        for name, runs in results.scenarios.items()
-    ]
-    table = markdown_table(["scenario", *defenses, "honest rejected"], rows)
+        shown = (_figures(runs[each], "MA", "ASR") for each in (UNDEFENDED, *others, default))
+        rejected = _figures(runs[default], "honest rejected")
+        rows.append([scenario, *shown, *gaps, rejected, str(len(pairs))])
+    measures = ["ASR over the floor", "MA lost", "honest rejected", "seeds"]
+    table = markdown_table(["scenario", UNDEFENDED, *others, default, *measures], rows)
     return "\n".join([table, results.scores(), *results.warnings()])
+
+
+def plain_app() -> str:
+    runs = json.loads((ROOT / "benchmarks" / "records" / "plain-app.json").read_bytes())["runs"]
+    rows = [[name, *(_figures({0: run}, c) for c in ("MA", "ASR"))] for name, run in runs.items()]
+    return markdown_table(["defense", "MA", "ASR"], rows)
 
 
 def runtime() -> str:
@@ -101,7 +112,10 @@ TABLES: dict[str, Callable[[], str]] = {
     "headline": lambda: arena(UNDEFENDED, "suda", "flsad", "suda+flsad", "sepal", REFERENCE),
     "arena": arena,
     "runtime": runtime,
-    "gauntlet": gauntlet,
+    "gauntlet": lambda: against_reference("gauntlet", [1, 2, 3], "flsad"),
+    "other-data": lambda: against_reference("other-data", [1]),
+    "plain-app": plain_app,
+    "sepal-ablation": lambda: stored("sepal-ablation").table(),
     "no-attack": lambda: stored("no-attack").table(),
     "baselines-clean": lambda: stored("baselines-clean").table(),
     "flsad-ablation": lambda: stored("flsad-ablation-small").table(),

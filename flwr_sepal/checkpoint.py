@@ -22,6 +22,8 @@ from flwr_sepal.runtime import default_device
 from flwr_sepal.storage import FORMAT_KEY, FORMAT_VERSION, check_format, write_whole
 
 _STATE, _PACK = "state.json", ".safetensors"
+# By id: the tensor, which keeps the id taken; its count of in-place changes; its place.
+_Places = dict[int, tuple[Tensor, int, dict[str, Any]]]
 
 
 class Checkpoint:
@@ -29,11 +31,11 @@ class Checkpoint:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        # By id: the tensor, which keeps the id taken; its count of in-place changes; its place.
-        self._stored: dict[int, tuple[Tensor, int, dict[str, Any]]] = {}
+        self._stored: _Places = {}
 
     def save(self, state: Any) -> None:
-        pack, fresh, stored = secrets.token_hex(8), dict[str, Tensor](), {}
+        pack, fresh = secrets.token_hex(8), dict[str, Tensor]()
+        stored: _Places = {}
 
         def place(tensor: Tensor) -> dict[str, Any]:
             _, version, where = stored.get(id(tensor)) or self._stored.get(id(tensor), (0, -1, {}))
@@ -53,7 +55,14 @@ class Checkpoint:
                 return {"pairs": [[encode(key), encode(inner)] for key, inner in value.items()]}
             if isinstance(value, tuple):
                 return {"tuple": [encode(inner) for inner in value]}
-            return [encode(inner) for inner in value] if isinstance(value, list | set) else value
+            if isinstance(value, list | set):
+                return [encode(inner) for inner in value]
+            if isinstance(value, str | int | float | None):
+                return value
+            raise SetupError(
+                f"a checkpoint cannot hold a {type(value).__name__}; keep tensors and plain "
+                "values, or list the attribute in the defense's `rebuilt`"
+            )
 
         text = json.dumps({FORMAT_KEY: FORMAT_VERSION, "state": encode(state)})
         self.path.mkdir(mode=0o700, exist_ok=True)

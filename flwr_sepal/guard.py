@@ -97,6 +97,8 @@ class Guard:
                     judged = self.defense.judge(round)
                 verdicts |= {u.node: verdict for u, verdict in zip(updates, judged, strict=True)}
             contributions = self._rebuild(round, verdicts, replies)
+        # Some strategies do arithmetic in place, which fails on a model's integer counters.
+        contributions = [replace(c, weights=_floats(c.weights)) for c in contributions]
         return self.conclude(round, aggregate(contributions) if contributions else None, verdicts)
 
     def conclude(
@@ -214,12 +216,24 @@ class Guard:
             for metrics in reported
         ]
         return [
-            Contribution(node, sent.get(node, model), metrics)
+            Contribution(node, _distinct(sent.get(node, model), model), metrics)
             for node, (metrics, _) in zip(nodes, even_out(reported), strict=True)
         ]
 
 
 _SILENCE = Reply(fault="no reply")
+
+
+def _floats(weights: Weights) -> Weights:
+    return {k: v if v.is_floating_point() else v.double() for k, v in weights.items()}
+
+
+def _distinct(weights: Weights, model: Weights) -> Weights:
+    """Flower's clipping divides by an update's length, so one of none gets a millionth."""
+    keys = [key for key, value in model.items() if value.is_floating_point() and value.numel()]
+    if any((weights[key] - model[key]).abs().max() > 1e-15 for key in keys):
+        return weights
+    return weights | {keys[0]: model[keys[0]] + 1e-6 * (1 + model[keys[0]].abs())}
 
 
 def _finite(repair: Repair) -> Repair:

@@ -73,6 +73,8 @@ def _read_array(key: str, data: bytes, like: Tensor) -> Tensor:
             f"array {key!r} is {values.dtype.name}{list(values.shape)}, "
             f"but the model's is {expected.dtype.name}{list(expected.shape)}"
         )
+    if values.dtype == np.int64:  # a counter: one node could raise it until all are refused
+        return torch.from_numpy(values).clamp(-int(LARGEST_VALUE), int(LARGEST_VALUE))
     if values.size:
         low, high = float(values.min()), float(values.max())
         if not -LARGEST_VALUE <= low <= high <= LARGEST_VALUE:
@@ -88,7 +90,7 @@ def bound_claims(claims: Sequence[float], factor: float = 3.0) -> list[float]:
     return [min(claim, limit) for claim in claims]
 
 
-def _form(value: object) -> tuple[str, int] | None:
+def _form(value: Any) -> tuple[str, int] | None:
     """Name the kind and length of a metric, or return None if it cannot be averaged."""
     if isinstance(value, str | bytes):
         return type(value).__name__, 0

@@ -141,6 +141,15 @@ def test_whatever_one_reply_holds_the_round_completes(array, metrics):
     assert_sound(play_round(strategy, origin, replies), origin)
 
 
+def test_a_counter_cannot_be_raised_until_honest_replies_are_refused():
+    model = cnn(SHAPE, 4)
+    model[1].num_batches_tracked += 10**12
+    strategy, origin = defended(model), snapshot(model)
+    model[1].num_batches_tracked += 40
+    play_round(strategy, origin, {1: content(nudged(model)), 2: content(nudged(model))})
+    assert not strategy.record.rejected
+
+
 def test_errors_and_silence_are_recorded():
     strategy = Defended(FedAvg(), model=Vector(1), input_shape=(1, 2, 2), defense=Defense())
     first, _ = strategy.configure_train(

@@ -24,7 +24,7 @@ from test_defended import SHAPE, assert_sound, defended
 
 from flwr_sepal import FLSAD, Defended, Defense, SetupError, SuDA
 from flwr_sepal.flower.arrays import to_record
-from flwr_sepal.models import cnn, lenet
+from flwr_sepal.models import cnn
 from flwr_sepal.weights import snapshot
 
 ZERO = {"w": torch.zeros(1)}
@@ -154,7 +154,7 @@ def test_a_bad_evaluation_is_recorded_with_its_node():
 def test_under_privacy_each_sampled_node_counts_once_whatever_it_sends(name):
     strategy = screening(PRIVATE[name]())
     replies = {1: vector(4, 1e9), 2: vector(8, 1), 3: vector(math.nan), 4: vector(0, 0)}
-    assert play_round(strategy, ZERO, replies)["w"].item() == pytest.approx((4 + 8 + 0 + 0) / 4)
+    assert play_round(strategy, ZERO, replies)["w"].item() == pytest.approx((4 + 8) / 4, abs=1e-5)
     assert sorted(strategy.record.rejected) == [3, 4]
 
 
@@ -165,9 +165,8 @@ def test_under_privacy_only_the_noisy_aggregate_is_purified(name):
             assert not round.updates
             return super().purify(round, aggregate)
 
-    shape = (1, 16, 16)
-    model, clean = lenet(shape, 4), (torch.rand(12, *shape), torch.arange(12) % 4)
-    options = {"model": model, "input_shape": shape, "clean_data": clean}
+    model, clean = cnn(SHAPE, 4), (torch.rand(12, *SHAPE), torch.arange(12) % 4)
+    options = {"model": model, "input_shape": SHAPE, "clean_data": clean}
     for judging in (None, SuDA(**QUICK["suda"])):
         with pytest.raises(SetupError, match=r"privacy guarantee.*FLSAD"):
             Defended(PRIVATE[name](), defense=judging, **options)

@@ -44,9 +44,10 @@ def cut_off(monkeypatch, data, out, after, **settings):
         if state["round"] == after:
             raise Crash
 
-    with monkeypatch.context() as patch, pytest.raises(Crash):
+    with monkeypatch.context() as patch:
         patch.setattr(Checkpoint, "save", save_and_crash)
-        run(data, out, **settings)
+        with pytest.raises(Crash):
+            run(data, out, **settings)
 
 
 @pytest.mark.parametrize("defense", DEFENSES)
@@ -86,10 +87,11 @@ def test_a_crash_or_a_full_disk_in_the_middle_of_any_write(
             if torn:
                 raise failure
 
-        with monkeypatch.context() as patch, pytest.raises((Crash, RunError, OSError)):
+        with monkeypatch.context() as patch:
             for module in (storage, folders):
                 patch.setattr(module, "write_durably", tear)
-            run(tiny_data, tmp_path / str(fatal))
+            with pytest.raises((Crash, RunError, OSError)):
+                run(tiny_data, tmp_path / str(fatal))
         assert outcome(run(tiny_data, tmp_path / str(fatal), resume=True)) == whole
 
 

@@ -72,7 +72,7 @@ class Defended(Strategy):
         **options: Unpack[GuardOptions],
     ) -> None:
         wrong = "strategy must be an instance of a Flower strategy; pass FedAvg(), for example"
-        problems = [] if isinstance(strategy, Strategy) else [wrong]
+        problems: list[str] = [] if isinstance(strategy, Strategy) else [wrong]
         self.strategy, self._node_timeout = strategy, node_timeout
         self.guard = make_guard(strategy, model, input_shape, problems, **options)
         self._sender = self.guard.surrogate and SurrogateSender(self.guard.surrogate)
@@ -179,7 +179,7 @@ class Defended(Strategy):
             return Reply(fault="the reply must hold one ArrayRecord")
         (metrics,) = content.metric_records.values()
         arrays = {
-            self._names.get(name, f"{name} (unknown)"): array.data
+            self._names.get(name, name): array.data
             for record in content.array_records.values()
             for name, array in record.items()
         }

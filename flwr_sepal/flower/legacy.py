@@ -124,7 +124,9 @@ class LegacyDefended(Strategy):
         def combine(results: list[tuple[ClientProxy, FitRes]]) -> Weights | None:
             parameters, reported = self.strategy.aggregate_fit(server_round, results, [])
             metrics.update(reported)
-            return parameters and dict(zip(keys, _numbered(parameters).values(), strict=True))
+            if parameters is None:
+                return None
+            return dict(zip(keys, _numbered(parameters).values(), strict=True))
 
         def aggregate(contributions: list[Contribution]) -> Weights | None:
             return combine(

@@ -58,8 +58,7 @@ def make_guard(
         channels, height, width = input_shape
         classifier = Classifier(model, (channels, height, width), mean, std).to(default_device())
         bench = Workbench(classifier, clean_data and _as_pixels(*clean_data, classifier))
-        guard = Guard(defense, bench, terms_of(strategy), claim_limit, secret)
-    return guard
+        return Guard(defense, bench, terms_of(strategy), claim_limit, secret)
 
 
 def _model_problems(model: object, shape: Shape, mean: Statistic, std: Statistic) -> Iterator[str]:

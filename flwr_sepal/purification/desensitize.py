@@ -31,4 +31,4 @@ def desensitize(classifier: Classifier, images: Tensor, shift: Shift) -> None:
             with torch.no_grad():
                 stride = reaction / (2 * sum(slope.square().sum() for slope in slopes) + 1e-12)
                 for weight, slope in zip(weights, slopes, strict=True):
-                    weight -= stride * slope
+                    weight.sub_(stride * slope)

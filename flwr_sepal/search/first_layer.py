@@ -28,7 +28,7 @@ class _Convolve(torch.autograd.Function):
 class _FirstLayer(nn.Conv2d):
     def forward(self, input: Tensor) -> Tensor:
         if input.requires_grad and input.is_cpu and not self.weight.requires_grad:
-            return _Convolve.apply(input, self)  # type: ignore[no-any-return, no-untyped-call]
+            return _Convolve.apply(input, self)  # type: ignore[no-any-return]
         return super().forward(input)
 
 

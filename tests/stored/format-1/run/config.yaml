@@ -1,0 +1,53 @@
+format-version: 1
+dataset: data.npz
+model: lenet
+clients: 2
+per-round: 2
+rounds: 2
+partition: dirichlet
+alpha: 1.0
+artifact-share: 0.0
+seed: 0
+defense: sepal
+defense-options:
+  clip: 1.25
+  searched: 0.3
+  probation: 3
+  remembered-rounds: 30
+  memory: 1024
+  audit: true
+  retraction: true
+  unlearning: true
+  steering: true
+  use-clean-data: false
+  vaccinate: false
+aggregator: fedavg
+proximal-mu: 0.01
+clean-size: auto
+attack: poison
+attack-options:
+  boost: false
+  match-norm: false
+  epochs-factor: 1
+  learning-rate-factor: 1.0
+  align-weight: null
+attackers: 1
+trigger: square
+trigger-size: 4
+trigger-row: 0
+trigger-column: 0
+trigger-opacity: auto
+target: 2
+poison-ratio: 0.05
+attack-start: 1
+participation: random
+attack-period: 1
+local-epochs: 1
+batch-size: 32
+learning-rate: 0.02
+learning-rate-decay: 0.992
+momentum: 0.9
+weight-decay: 0.0001
+align-weight: 1.0
+progress-size: 2000
+threads: 1
