@@ -5,22 +5,25 @@ from flwr_sepal.images import Examples
 from flwr_sepal.search.probes import make_lookalikes
 
 _LOOKALIKES, _CLEAN = 40, 400
-# Lookalikes are fitted to the very weights that change, so they lose more than real images do.
-_KEPT_ON_LOOKALIKES, _KEPT_ON_CLEAN = 0.85, 0.93
-
-
-def _confidence(classifier: Classifier, examples: Examples) -> float:
-    probabilities = classifier.logits(examples.images).softmax(1)
-    return float(probabilities.gather(1, examples.labels[:, None]).mean())
+_KEPT_ACCURACY = 0.95
 
 
 class HarmCheck:
-    """Holds repairs to most of the confidence that a model had before them."""
+    """Measures accuracy on clean data, or without any, confidence on the model's lookalikes."""
 
     def __init__(self, model: Classifier, clean: Examples | None) -> None:
+        self._real = clean is not None
         self.examples = clean.sample(_CLEAN) if clean else make_lookalikes(model, _LOOKALIKES)
-        kept = _KEPT_ON_LOOKALIKES if clean is None else _KEPT_ON_CLEAN
-        self._needed = kept * _confidence(model, self.examples)
+        self._before = self._measure(model)
 
-    def passes(self, repaired: Classifier) -> bool:
-        return _confidence(repaired, self.examples) >= self._needed
+    def passes(self, repaired: Classifier, kept_confidence: float) -> bool:
+        """Lookalikes are fitted to the very weights that change, so they lose more than real
+        images do. How much more depends on the kind of repair."""
+        kept = _KEPT_ACCURACY if self._real else kept_confidence
+        return self._measure(repaired) >= kept * self._before
+
+    def _measure(self, model: Classifier) -> float:
+        if self._real:
+            return model.accuracy(self.examples)
+        probabilities = model.logits(self.examples.images).softmax(1)
+        return float(probabilities.gather(1, self.examples.labels[:, None]).mean())

@@ -14,6 +14,8 @@ from flwr_sepal.purification.harm import HarmCheck
 from flwr_sepal.search.shifts import Shift
 from flwr_sepal.weights import Weights, flatten, parameter_keys, snapshot, unflatten
 
+_KEPT_BY_RETRACTION, _KEPT_BY_UNLEARNING = 0.85, 0.72
+
 
 @dataclass
 class Repairs:
@@ -39,7 +41,7 @@ class Repairs:
         for part in (1.0, 0.5, 0.25, 0.125):
             self.changed.load(unflatten(parameters - part * debt, self.weights, keys))
             calibration.apply(self.changed)
-            if self._keep():
+            if self._keep(_KEPT_BY_RETRACTION):
                 self.__dict__.pop("_check")  # its lookalikes were those of the earlier weights
                 return part
         return 0.0
@@ -50,10 +52,10 @@ class Repairs:
         for shift in shifts:
             images = self._check.examples.images
             desensitize(self.changed.load(self.weights), images, shift)
-            kept += self._keep()
+            kept += self._keep(_KEPT_BY_UNLEARNING)
         return kept
 
-    def _keep(self) -> bool:
-        if passed := self._check.passes(self.changed):
+    def _keep(self, confidence: float) -> bool:
+        if passed := self._check.passes(self.changed, confidence):
             self.weights = snapshot(self.changed.model)
         return passed
