@@ -1,12 +1,16 @@
 """`Defended` around the strategies that people already have, in both of Flower's APIs."""
 
 import math
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from flwr import server as older
-from flwr.app import ArrayRecord, ConfigRecord, Error, Message, MetricRecord, RecordDict
+from flwr.app import ArrayRecord, ConfigRecord, Context, Error, Message, MetricRecord, RecordDict
+from flwr.client import NumPyClient
+from flwr.client.mod import secaggplus_mod
+from flwr.clientapp import ClientApp
 from flwr.common import (
     Code,
     EvaluateRes,
@@ -16,6 +20,7 @@ from flwr.common import (
     parameters_to_ndarrays,
 )
 from flwr.server.client_proxy import ClientProxy
+from flwr.server.workflow import DefaultWorkflow, SecAggPlusWorkflow
 from flwr.serverapp import strategy as flower
 from helpers import QUICK, Nodes, Vector, content, nudged, play_round
 from hypothesis import given
@@ -24,7 +29,8 @@ from test_defended import SHAPE, assert_sound, defended
 
 from flwr_sepal import FLSAD, Defended, Defense, SetupError, SuDA
 from flwr_sepal.flower.arrays import to_record
-from flwr_sepal.models import cnn
+from flwr_sepal.flower.local import LocalGrid
+from flwr_sepal.models import cnn, lenet
 from flwr_sepal.weights import snapshot
 
 ZERO = {"w": torch.zeros(1)}
@@ -261,18 +267,33 @@ def test_both_apis_give_the_same_model():
         assert np.allclose(value, array, atol=1e-6)
 
 
-def test_secure_aggregation_gets_purification_alone():
-    model = cnn(SHAPE, 4)
-    options = {"model": model, "input_shape": SHAPE, "secure_aggregation": True}
-    with pytest.raises(SetupError, match="hides single updates"):
-        Defended(older.strategy.FedAvg(), **options)
-    options |= {"clean_data": (torch.rand(12, *SHAPE), torch.arange(12) % 4)}
-    strategy = Defended(older.strategy.FedAvg(), defense=FLSAD(**QUICK["flsad"]), **options)
-    # Unmasking leaves the same sum in every result, in double precision.
-    clients = [Client(str(n), lambda arrays: [a.astype("f8") for a in arrays]) for n in range(3)]
-    arrays, _ = older_run(strategy, clients)
-    assert [a.dtype for a in arrays] == [v.numpy().dtype for v in snapshot(model).values()]
-    assert ("suspects" in strategy.record.repair, strategy.record.verdicts) == (True, {})
+def test_flowers_secure_aggregation_gets_purification_alone():
+    class Stepper(NumPyClient):
+        def fit(self, parameters, config):
+            return [array + np.ones_like(array) for array in parameters], 10, {}
+
+    class Grid(LocalGrid):
+        run = SimpleNamespace(run_id=1)
+
+    def secure_round(**options):
+        inner = older.strategy.FedAvg(fraction_evaluate=0.0, min_fit_clients=3)
+        strategy = Defended(inner, model=model, input_shape=shape, **options)
+        app = ClientApp(lambda context: Stepper().to_client(), mods=[secaggplus_mod])
+        context = older.LegacyContext(Context(1, 1, {}, RecordDict(), {}), strategy=strategy)
+        DefaultWorkflow(SecAggPlusWorkflow(3, 2, max_weight=10))(Grid(app, 3), context)
+        return strategy.record, context.state.array_records["parameters"].to_numpy_ndarrays()
+
+    model = lenet(shape := (1, 16, 16), 4)
+    for options in ({}, {"secure_aggregation": True}):
+        with pytest.raises(SetupError, match="hides single updates"):
+            secure_round(**options)
+    _, arrays = secure_round(defense=Defense(), secure_aggregation=True)
+    for array, value in zip(arrays, snapshot(model).values(), strict=True):
+        assert array.dtype == np.float32
+        assert np.allclose(array, value + 1, atol=1e-4)
+    clean, flsad = (torch.rand(12, *shape), torch.arange(12) % 4), FLSAD(**QUICK["flsad"])
+    record, _ = secure_round(defense=flsad, clean_data=clean, secure_aggregation=True)
+    assert ("suspects" in record.repair, record.verdicts) == (True, {})
 
 
 def test_the_older_api_cannot_carry_surrogate_data():

@@ -77,11 +77,11 @@ def test_what_got_in_is_taken_back(plain, monkeypatch):
         torch.manual_seed(0)
         strategy = Defended(FedAvg(), model=model, input_shape=SHAPE, defense=defense, secret="s")
         weights = snapshot(plain[0])
-        for number in range(1, 5):
-            targets = enumerate([9, 9, None])
+        for number in range(1, 6):
+            targets = enumerate([9, 9, 9, None, None])
             replies = {n: local_update(model, weights, shards[n], t) for n, t in targets}
             with monkeypatch.context() as blind:
-                if number < 3:
+                if number < 4:
                     blind.setattr(Docket, "hear", lambda *_: None)
                 weights = play_round(strategy, weights, replies, number) or weights
         classifier = Classifier(model, SHAPE).load(weights)
