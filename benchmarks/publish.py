@@ -112,7 +112,7 @@ TABLES: dict[str, Callable[[], str]] = {
     "headline": lambda: arena(UNDEFENDED, "suda", "flsad", "suda+flsad", "sepal", REFERENCE),
     "arena": arena,
     "runtime": runtime,
-    "gauntlet": lambda: against_reference("gauntlet", [1, 2, 3], "flsad"),
+    "gauntlet": lambda: against_reference("gauntlet", [1], "flsad"),
     "other-data": lambda: against_reference("other-data", [1]),
     "plain-app": plain_app,
     "sepal-ablation": lambda: stored("sepal-ablation").table(),

@@ -13,19 +13,24 @@ _MOST_CHARGES, _MOST_WATCHED = 24, 4
 _KEPT_REACTIONS = 100  # the earliest outlive the ledger, since a charge rests on them
 _WATCH_REACTIONS = 80
 _TAINT = 0.4  # once a node is convicted, this score counts against its updates
+_BLATANT = 1.5  # a retraction costs accuracy, so it needs one such score from the node
 # Levels of suspicion. A charge stands from zero up.
 _WORTH_WATCHING, _REFUTED, _PROVEN, _PLAIN = -0.8, -0.6, 0.4, 1.0
 
 
-def _stands(charge: Charge, best_peak: float) -> bool:
+def _stands(charge: Charge, charges: Sequence[Charge]) -> bool:
     """Suspicion fades once attackers are kept out, so a charge is held to its peak.
 
-    Attackers who stop and start make a true charge fickle too, so the best one is not asked that.
+    Attackers who stop and start make a true charge fickle too. So the first that was proven, which
+    no repair can have caused, always stands.
     """
-    if charge.suspicion >= _PROVEN or charge.peak >= max(_PROVEN, best_peak):
+    first = next((each for each in charges if each.peak >= _PROVEN), None)
+    if charge is first or charge.suspicion >= _PLAIN:
         return True
+    rivals = (each for each in charges if each.shift.target == charge.shift.target)
+    outdone = charge.suspicion < _PROVEN and any(each.suspicion >= _PLAIN for each in rivals)
     refuted = charge.peak < _PROVEN and charge.suspicion < _REFUTED - charge.peak
-    return not (refuted or charge.is_fickle())
+    return not (outdone or refuted or charge.is_fickle())
 
 
 @dataclass
@@ -51,8 +56,7 @@ class Docket:
                 if key[0] < self.ledger.pages[0].number:
                     del charge.reactions[key]
             charge.peak = max(charge.peak, charge.weigh())
-        best_peak = max((charge.peak for charge in self.charges), default=0.0)
-        self.charges = [charge for charge in self.charges if _stands(charge, best_peak)]
+        self.charges = [charge for charge in self.charges if _stands(charge, self.charges)]
         guilty = [charge.guilty() for charge in self.charges]
         accused = {node for found in guilty for node in found}
         self.probation = {node: left for node, left in self.probation.items() if node in accused}
@@ -82,7 +86,9 @@ class Docket:
         self.watched = [lead for lead in undecided if lead not in self.charges][:_MOST_WATCHED]
 
     def proven(self) -> list[Charge]:
-        return [charge for charge in self.charges if charge.peak >= _PROVEN]
+        """Return the best likeness of each target's trigger, if it is proven."""
+        ranked = sorted(self.charges, key=lambda charge: charge.peak)
+        return list({c.shift.target: c for c in ranked if c.peak >= _PROVEN}.values())
 
     def strongest(self, entry: Entry) -> Charge | None:
         """Return the charge that rejects an update most clearly, if any does."""
@@ -103,8 +109,10 @@ class Docket:
         return True
 
     def tainted(self) -> list[Entry]:
-        """List convicted nodes' updates that react to a trigger."""
-        return [e for e in self.ledger.entries if e.node in self.probation and self._reacts(e)]
+        """List the reacting updates of convicted nodes that have once reacted plainly."""
+        plain = {key[1] for c in self.charges for key in c.reactions if c.score(key) >= _BLATANT}
+        convicts = plain & self.probation.keys()
+        return [e for e in self.ledger.entries if e.node in convicts and self._reacts(e)]
 
     def _holds(self, lead: Charge) -> bool:
         """A lead must reject an update that nothing rejects yet.

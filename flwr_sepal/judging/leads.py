@@ -11,7 +11,7 @@ from flwr_sepal.judging.charges import Charge, Ground
 from flwr_sepal.judging.examiner import Examiner
 from flwr_sepal.judging.ledger import Entry, Page, contribution
 from flwr_sepal.search.blocks import scan_blocks
-from flwr_sepal.search.shifts import BROAD, CLASSWISE, FINE, PATCH, Family, search
+from flwr_sepal.search.shifts import BROAD, CLASSWISE, FINE, Family, search
 
 OPENING_ROUNDS = 4
 """A model absorbs an easy trigger within these, so they are searched harder."""
@@ -90,7 +90,7 @@ class Inquiry:
         keen = [entry for entry in ranked[-3:] if gain(entry) - low >= (high - low) / 2]
         calm = [entry for entry in ranked[:3] if gain(entry) - low <= (high - low) / 3]
         models, target = self._models(page, _mean(keen), _mean(calm)), lead.shift.target
-        for family in (CLASSWISE,) if target is None else (FINE, BROAD, PATCH):
+        for family in (CLASSWISE,) if target is None else (FINE, BROAD):
             (shift,) = search(*models, page.probes, family, _ONE_CLASS, target)
             yield Charge(shift, Ground.GROUP, [entry.key for entry in keen])
 

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 Column = NDArray[np.float64]
 
 NONE = -math.inf
-_PATCH = 0.85  # the concentration of a patch; a search can force more on any pattern
+_PATCH = 0.85  # the concentration of a patch; more tells nothing
 _INFLATED = 0.8
 _WITNESS = 0.4  # of the level
 

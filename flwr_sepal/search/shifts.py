@@ -48,7 +48,6 @@ class Family:
 
 FINE = Family(None, 3 / 28, 1.0, True, ((10, 3, 3), (2, 6, 5)))
 BROAD = Family(14, 7 / 28, 0.5, True, ((10, 3, 3), (2, 5, 5)))
-PATCH = Family(None, 3 / 28, 0.5, True, ((10, 3, 3), (2, 6, 5)), focus=0.4)
 CLASSWISE = Family(None, 3 / 28, 0.3, False, ((3, 3, 5), (1, 6, 10)), focus=0.4)
 
 
