@@ -12,6 +12,7 @@ from torch import nn
 from flwr_sepal.batchnorm import Calibration
 from flwr_sepal.classifier import Classifier
 from flwr_sepal.judging.charges import Charge, Ground, Reaction
+from flwr_sepal.judging.docket import Docket
 from flwr_sepal.judging.examiner import gains_and_strays
 from flwr_sepal.judging.ledger import Entry, Ledger, Page, contribution
 from flwr_sepal.models import cnn
@@ -156,3 +157,38 @@ def test_the_search_runs_as_many_images_for_100_classes_as_for_10():
         return sum(shown)
 
     assert images_run(100) == images_run(10) > images_run(2)
+
+
+class Replayed:
+    """An examiner for charges whose reactions are already filled in."""
+
+    def replay(self, page, charges):
+        pass
+
+
+def docket_of_ten():
+    docket, probes = Docket(Ledger(30, 1 << 20), 3), Probes(*torch.zeros(2, 0))
+    for number in (1, 2, 3):
+        entries = [Entry(node, number, torch.zeros(1), torch.zeros(2)) for node in range(10)]
+        docket.ledger.add(Page(number, {}, probes, entries))
+    return docket
+
+
+def test_what_only_the_convicts_fail_to_teach_is_no_second_trigger():
+    docket = docket_of_ten()
+    docket.hear(Replayed(), [charge([10.0] * 4 + [0.0] * 6)])
+    ordinary = charge([0.0] * 4 + [10.0] * 6, pattern=PATCH, target=1)
+    second = charge([0.0] * 4 + [10.0] * 2 + [0.0] * 4, pattern=PATCH, target=2)
+    assert ordinary.suspicion > 1
+    docket.hear(Replayed(), [ordinary, second])
+    assert [each.shift.target for each in docket.charges] == [0, 2]
+    assert set(docket.probation) == set(range(6))
+
+
+def test_charges_that_convict_everyone_lose_the_latest():
+    docket = docket_of_ten()
+    docket.hear(Replayed(), [charge([10.0] * 4 + [0.0] * 6)])
+    docket.charges.append(charge([0.0] * 4 + [10.0] * 6, pattern=PATCH, target=1))
+    docket.probation |= dict.fromkeys(range(10), 3)
+    docket.review(Replayed(), docket.ledger.pages.pop())
+    assert set(docket.probation) == set(range(4))

@@ -12,6 +12,7 @@ _HEARING_PAGES = 3
 _MOST_CHARGES, _MOST_WATCHED = 24, 4
 _KEPT_REACTIONS = 100  # the earliest outlive the ledger, since a charge rests on them
 _WATCH_REACTIONS = 80
+_MOST_CONVICTS = 0.85
 _TAINT = 0.4  # once a node is convicted, this score counts against its updates
 _BLATANT = 1.5  # a retraction costs accuracy, so it needs one such score from the node
 # Levels of suspicion. A charge stands from zero up.
@@ -57,6 +58,9 @@ class Docket:
                     del charge.reactions[key]
             charge.peak = max(charge.peak, charge.weigh())
         self.charges = [charge for charge in self.charges if _stands(charge, self.charges)]
+        targets = list(dict.fromkeys(charge.shift.target for charge in self.charges))
+        if len(targets) > 1 and self._overreaches():
+            self.charges = [c for c in self.charges if c.shift.target != targets[-1]]
         guilty = [charge.guilty() for charge in self.charges]
         accused = {node for found in guilty for node in found}
         self.probation = {node: left for node, left in self.probation.items() if node in accused}
@@ -117,19 +121,27 @@ class Docket:
     def _holds(self, lead: Charge) -> bool:
         """A lead must reject an update that nothing rejects yet.
 
-        Repairs make honest nodes relearn ordinary features, which then look like triggers. So
-        beside standing charges, a lead must be plain, unless it concerns one node alone or is
-        another likeness of a known target. That may hold on the updates that are not convicted.
+        Beside standing charges it needs more. Honest nodes teach ordinary features better than
+        attackers do, so it must also hold without the convicts as bystanders. And repairs make
+        honest nodes relearn such features, so a lead for a new target must be plain.
         """
         rejected = [entry for entry in self.ledger.entries if lead.rejects(entry.key)]
         if lead.suspicion < 0 or all(map(self.strongest, rejected)):
             return False
-        alone = len({entry.node for entry in rejected}) == 1
-        if not self.charges or lead.suspicion >= (_PROVEN if alone else _PLAIN):
+        if not self.charges:
             return True
+        if len({entry.node for entry in rejected}) == 1:
+            return lead.suspicion >= _PROVEN
         known = any(charge.shift.target == lead.shift.target for charge in self.charges)
-        convicted = {entry.key for entry in self.tainted()}
-        return known and not alone and replace(lead).weigh(convicted) >= 0
+        plain = lead.suspicion >= _PLAIN
+        convicts = {key for key in lead.reactions if key[1] in self.probation}
+        return known + plain + (replace(lead).weigh(convicts) >= 0) >= 2
+
+    def _overreaches(self) -> bool:
+        """Tell whether the charges convict more nodes than the threat model allows."""
+        nodes = {entry.node for entry in self.ledger.entries}
+        guilty = {node for charge in self.charges for node in charge.guilty()}
+        return len(nodes) >= 10 and len(guilty & nodes) > _MOST_CONVICTS * len(nodes)
 
     def _reacts(self, entry: Entry) -> bool:
         return any(charge.score(entry.key) >= _TAINT for charge in self.charges)
