@@ -9,6 +9,7 @@ import torch
 from flwr.app import Context, Message
 
 from client_app.protocol import BRIEFING
+from flwr_sepal.errors import SetupError
 from flwr_sepal.experiment.settings import Settings
 from flwr_sepal.experiment.task import Task
 from flwr_sepal.images import Examples
@@ -22,8 +23,12 @@ def _task(config: tuple[tuple[str, Any], ...]) -> Task:
 
 @dataclass(frozen=True)
 class Node:
+    """A node trains on its partition of the run's data set, or on all of the `.npz` that `data`
+    names in its node config."""
+
     task: Task
     partition: int
+    own_data: bool
     briefing: Mapping[str, Any]
     attacking: bool
 
@@ -31,9 +36,18 @@ class Node:
     def of(cls, message: Message, context: Context) -> Self:
         briefing: Mapping[str, Any] = message.content.config_records[BRIEFING]
         fitted = {key: briefing[key] for key in ("clients", "attackers")}
+        config = context.node_config
+        if own_data := "data" in config:
+            fitted["dataset"] = config["data"]
+        elif config.get("partition-id") not in range(fitted["clients"]):
+            raise SetupError(
+                f"this node's config needs a partition-id from 0 to {fitted['clients'] - 1}, or "
+                'data="FILE.npz"; if there are more nodes than that, raise clients'
+            )
         task = _task(tuple({**context.run_config, **fitted}.items()))
         torch.set_num_threads(task.settings.threads)
-        return cls(task, int(context.node_config["partition-id"]), briefing, "rank" in briefing)
+        return cls(task, int(config.get("partition-id", 0)), own_data, briefing, "rank" in briefing)
 
     def data(self) -> Examples:
-        return self.task.client_data(self.partition).to(default_device())
+        data = self.task.dataset.train if self.own_data else self.task.client_data(self.partition)
+        return data.to(default_device())
