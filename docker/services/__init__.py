@@ -1,0 +1,1 @@
+"""What the containers run. Paths start at the working folder."""

@@ -1,0 +1,71 @@
+"""Admit the nodes, run one experiment, and exit with its status."""
+
+import os
+import shlex
+import sys
+import tempfile
+from pathlib import Path
+
+from flwr_sepal.errors import RunError, SetupError
+from flwr_sepal.experiment.app import check
+from flwr_sepal.experiment.files import read_experiment
+from flwr_sepal.experiment.folder import RunFolder
+from flwr_sepal.experiment.processes import Family
+from flwr_sepal.experiment.settings import Settings
+from services.enrolment import collect
+from services.superlink import SuperLink
+
+_DEFAULTS = {"timeout": 600.0, "data-dir": "/sepal/data"}
+
+
+def main() -> None:
+    replicas = {role: _count(f"SEPAL_{role.upper()}") for role in ("honest", "malicious")}
+    keys = {path.name: path.read_bytes() for path in sorted(Path("sites").glob("*.pub"))}
+    settings = _settings(sum(replicas.values()) + len(keys), replicas["malicious"])
+    keys |= collect(replicas, settings.timeout)
+    with tempfile.TemporaryDirectory() as home, Family() as family:
+        link, admitted = SuperLink(family, Path(home)), 0
+        for name, key in keys.items():
+            try:
+                print(f"Sepal admitted {name} as node {link.register(key)}")
+                admitted += 1
+            except RunError as error:
+                print(f"Sepal left out {name}: {error}")
+        if admitted < settings.sampled:
+            raise RunError(
+                f"only {admitted} of {settings.nodes} nodes showed a valid key in "
+                f"{settings.timeout:g} s; see their logs, lower per-round, or raise timeout"
+            )
+        Path(tempfile.gettempdir(), "admitted").touch()  # for the health check
+        link.run(settings)
+    print(f"Sepal finished {os.path.relpath(settings.out)}")
+
+
+def _count(variable: str) -> int:
+    if not (text := os.environ.get(variable, "0")).isdecimal():
+        raise SetupError(f"{variable}={text!r} is no number of nodes")
+    return int(text)
+
+
+def _settings(nodes: int, malicious: int) -> Settings:
+    asked = read_experiment(shlex.split(os.environ.get("SEPAL_SETTINGS", "")))
+    values = _DEFAULTS | ({} if malicious else {"attack": "none"}) | asked
+    values |= {"clients": nodes, "attackers": malicious}
+    settings, runs = check([values], with_data=True).only(), Path("runs").resolve()
+    out = Path(settings.out or RunFolder.unused("").path)
+    if runs not in out.parents:
+        raise SetupError(f"out={out} would not reach the host; name a folder under runs/")
+    if not os.access(runs, os.W_OK):
+        raise SetupError(
+            f"user {os.getuid()} cannot write to the results folder; "
+            "set SEPAL_USER to its owner's UID:GID, or SEPAL_RUNS to another folder"
+        )
+    return settings.model_copy(update={"out": str(out)})
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except (SetupError, RunError) as failure:
+        print(f"Sepal failed: {failure}", file=sys.stderr)
+        sys.exit(2 if isinstance(failure, SetupError) else 1)
