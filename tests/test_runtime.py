@@ -1,12 +1,9 @@
 """Runs through the real Flower runtime, on loopback only."""
 
-import json
 import os
 import signal
-import socket
 import subprocess
 import sys
-import time
 import uuid
 import zipfile
 
@@ -100,32 +97,3 @@ def test_wrong_input_exits_2_before_anything_starts(tmp_path):
     done = subprocess.run([*SEPAL, "run", "rouns=2"], cwd=tmp_path, capture_output=True, text=True)
     assert (done.returncode, list(tmp_path.iterdir())) == (2, [])
     assert "did you mean 'rounds'?" in done.stderr
-
-
-def test_a_deployed_node_is_malicious_by_its_node_config(tiny_data, tmp_path):
-    environment, port = isolated_environment(tmp_path), free_port()
-    (tmp_path / ".flwr").mkdir()
-    links = {"default": "own", "own": {"address": f"127.0.0.1:{port}", "insecure": True}}
-    (tmp_path / ".flwr" / "config.toml").write_text(tomli_w.dumps({"superlink": links}))
-    settings = {"clients": 2, "rounds": 1, "attack": "a3fl", "defense": "suda"}
-    config = run_config(tmp_path, tiny_settings(tiny_data, **settings, out=str(tmp_path / "run")))
-    with Family() as family:
-
-        def start(*command):
-            return family.start(command, cwd=tmp_path, env=environment)
-
-        start("flower-superlink", "--insecure", "--port", str(port))
-        for _ in range(600):
-            with socket.socket() as probe:
-                if probe.connect_ex(("127.0.0.1", port)) == 0:
-                    break
-            time.sleep(0.2)
-        for index, malicious in enumerate([False, True]):
-            node = f"partition-id={index} num-partitions=2 malicious={json.dumps(malicious)}"
-            link = "--insecure", "--superlink", f"127.0.0.1:{port}", "--port", str(free_port())
-            start("flower-supernode", *link, "--node-config", node)
-        start("flwr", "run", str(ROOT), "--stream", *config).wait(400)
-    (row,) = RunFolder(tmp_path / "run").rounds()
-    assert sorted(verdict["role"] for verdict in row["verdicts"]) == ["attacker", "honest"]
-    assert all("surrogate-accuracy" in verdict["evidence"] for verdict in row["verdicts"])
-    assert all(verdict["node"] > 1 for verdict in row["verdicts"])

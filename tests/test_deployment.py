@@ -1,0 +1,191 @@
+"""Deployed nodes: the roster's rules, and a federation of real processes over TLS on loopback."""
+
+import os
+import shutil
+import sys
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from deployed import assert_guarded, pairs, require, until
+from flwr.app import ArrayRecord, ConfigRecord, Context, Error, Message, RecordDict
+from helpers import ROOT, Nodes, tiny_settings
+
+from client_app.node import Node
+from client_app.protocol import BRIEFING
+from flwr_sepal.errors import SetupError
+from flwr_sepal.experiment.folder import RunFolder
+from flwr_sepal.experiment.launch import free_port, isolated_environment
+from flwr_sepal.experiment.processes import Family
+from flwr_sepal.experiment.settings import Settings
+from server_app import roster
+from server_app.roster import DeployedGrid, Roster
+
+
+class Deployment(Nodes):
+    """Nodes that answer a greeting with the given claims, record or error, or not at all."""
+
+    def __init__(self, answers):
+        super().__init__(answers)
+        self.answers, self.greeted = answers, []
+
+    def send_and_receive(self, messages, *, timeout=None):
+        for message in messages:
+            self.greeted.append(node := message.metadata.dst_node_id)
+            if isinstance(answer := self.answers[node], Error):
+                yield Message(answer, reply_to=message)
+            elif answer is not None:
+                record = ConfigRecord(answer) if type(answer) is dict else answer
+                yield Message(RecordDict({BRIEFING: record}), reply_to=message)
+
+
+def roster_of(grid, **settings):
+    return Roster(grid, Settings.parse({"timeout": 0.1} | settings))
+
+
+@pytest.mark.parametrize("claim", [1, -1, 10**9, "many", [2, 3]])
+def test_no_claim_decides_the_size_of_the_federation(claim):
+    lie = {"num-partitions": claim, "partition-id": claim, "malicious": claim}
+    fitted = roster_of(Deployment({11: lie, 12: {"malicious": True}, 13: {}}))
+    assert (fitted.settings.clients, fitted.settings.attackers) == (3, 1)
+    assert [(m.name, m.rank) for m in fitted.members()] == [(11, None), (12, 0), (13, None)]
+
+
+def test_auto_counts_nodes_until_no_more_come(monkeypatch):
+    grid, late = Deployment({node: {} for node in (11, 12, 13, 14)}), [13, 14]
+    grid.ids = [11, 12]
+    monkeypatch.setattr(roster.time, "sleep", lambda _: late and grid.ids.append(late.pop()))
+    assert roster_of(grid, timeout=100).settings.clients == 4
+
+
+@pytest.mark.parametrize("answer", [None, Error(2, "broken"), ArrayRecord()])
+def test_a_bad_greeting_holds_up_nothing_and_nobody_is_greeted_twice(answer):
+    grid = Deployment({11: answer, 12: {}, 13: {}})
+    grid.ids = [11, 12]
+    fitted = roster_of(grid, clients=2)
+    assert [member.name for member in fitted.members()] == [11, 12]
+    grid.ids.append(13)
+    assert [member.name for member in fitted.members()] == [11, 12, 13]
+    assert grid.greeted == [11, 12, 13]
+
+
+def test_waiting_ends_with_a_message_unless_a_round_can_be_filled(caplog):
+    grid = Deployment({11: {}, 12: {}})
+    with pytest.raises(SetupError, match=r"only 2 of 3 nodes connected in 0\.1 s; start more"):
+        roster_of(grid, clients=3)
+    assert roster_of(grid, clients=3, per_round=2).settings.clients == 3
+    assert "starts anyway" in caplog.text
+
+
+def test_an_absent_node_is_sampled_only_to_fill_a_round():
+    grid = Deployment({11: {}, 12: {}, 13: {}})
+    everyone, some = roster_of(grid, clients=3), roster_of(grid, clients=3, per_round=2)
+    grid.ids.remove(11)
+    assert [member.name for member in everyone.members()] == [11, 12, 13]
+    assert [member.name for member in some.members()] == [12, 13]
+    grid.ids.clear()
+    with pytest.raises(SetupError, match="only 0 of"):
+        everyone.members()
+
+
+def test_a_reply_that_cannot_be_decoded_costs_only_that_reply(monkeypatch, caplog):
+    polls = {"late": [[], ["second"]], "prompt": [["first"]]}
+
+    def pull(ids):
+        if "garbage" in ids:
+            raise ValueError("no such object type")
+        return polls[ids[0]].pop(0) if ids[0] in polls else []
+
+    monkeypatch.setattr(roster, "_PULL_SECONDS", 0.01)
+    grid = DeployedGrid(SimpleNamespace(push_messages=list, pull_messages=pull))
+    replies = grid.send_and_receive(["garbage", "late", "prompt", "silent"], timeout=1)
+    assert replies == ["first", "second"]
+    assert caplog.text.count("no such object type") == 1
+
+
+def node_with(config, dataset):
+    briefing = RecordDict({BRIEFING: ConfigRecord({"clients": 2, "attackers": 0})})
+    context = Context(1, 11, config, RecordDict(), {"dataset": dataset})
+    return Node.of(Message(briefing, 11, "train"), context)
+
+
+def test_a_site_trains_on_all_of_its_own_file(tiny_data):
+    node = node_with({"data": tiny_data}, "/only/the/server/has/this.npz")
+    assert node.data().labels.tolist() == np.load(tiny_data)["y_train"].tolist()
+
+
+@pytest.mark.parametrize("config", [{}, {"partition-id": 2}, {"partition-id": -1}])
+def test_a_node_without_data_says_what_it_needs(tiny_data, config):
+    with pytest.raises(SetupError, match="partition-id from 0 to 1"):
+        node_with(config, tiny_data)
+
+
+class Hosts:
+    """Runs the containers' programs on this machine, each in a folder of its own."""
+
+    def __init__(self, family, root):
+        self.family, self.root, self.link = family, root, free_port()
+        path = os.pathsep.join([str(ROOT / "docker"), str(ROOT)])
+        own = {"PYTHONPATH": path, "TMPDIR": str(root), "SEPAL_LINK_PORT": str(self.link)}
+        self.environment = isolated_environment(root) | own | {"SEPAL_HOSTS": "127.0.0.1"}
+        for folder in ("server/runs", "server/sites"):
+            (root / folder).mkdir(parents=True)
+
+    def start(self, host, *arguments, **options):
+        (self.root / host).mkdir(exist_ok=True)
+        command = [sys.executable, *arguments]
+        return self.family.start(command, cwd=self.root / host, env=self.environment, **options)
+
+    def output(self, host, *arguments):
+        with (self.root / "output").open("w") as log:  # a pipe would wait for its children too
+            status = self.start(host, *arguments, stdout=log, stderr=log).wait(300)
+        output = (self.root / "output").read_text()
+        (self.root / "output").unlink()
+        return output, status
+
+
+@pytest.fixture
+def hosts(tmp_path):
+    with Family() as family:
+        yield Hosts(family, tmp_path)
+
+
+def test_a_federation_over_tls_behind_the_proxy(hosts, tiny_data, tmp_path):
+    require(shutil.which("nginx"), "nginx")
+    configs = {"clinic": f'data="{tiny_data}"', "attacker": "partition-id=1 malicious=true"}
+    for name in configs:
+        (tmp_path / f"server/sites/{name}.pub").write_text(
+            hosts.output(name, "-m", "services.site")[0]
+        )
+    settings = tiny_settings(tiny_data, rounds=1, attack="a3fl", defense="suda", out="runs/one")
+    hosts.environment["SEPAL_SETTINGS"] = pairs(settings)
+    server, proxy = hosts.start("server", "-m", "services.server"), f"127.0.0.1:{free_port()}"
+    until(lambda: (tmp_path / "admitted").exists() or server.poll() is not None)
+    guard = hosts.start("proxy", "-m", "services.proxy", proxy)
+    until((tmp_path / "proxy/public/server.crt").exists, 60)
+
+    def supernode(name):
+        shutil.copytree(tmp_path / "proxy/public", tmp_path / name / "public")
+        return "-m", "services.site", f"--superlink={proxy}", f"--port={free_port()}"
+
+    refusal, status = hosts.output("stranger", *supernode("stranger"))
+    assert status != 0
+    assert "Failed to initialize the connection" in refusal
+    assert_guarded(lambda *arguments: hosts.output("stranger", *arguments)[0], proxy)
+    for name, config in configs.items():
+        hosts.start(name, *supernode(name), f"--node-config={config}")
+    assert (server.wait(600), guard.wait(60)) == (0, 0)
+    (row,) = RunFolder(tmp_path / "server/runs/one").rounds()
+    assert sorted(verdict["role"] for verdict in row["verdicts"]) == ["attacker", "honest"]
+    assert all("surrogate-accuracy" in verdict["evidence"] for verdict in row["verdicts"])
+    assert all(verdict["node"] > 1 for verdict in row["verdicts"])
+
+
+def test_the_server_fails_when_its_run_does(hosts, tiny_data, tmp_path):
+    (tmp_path / "server/sites/absent.pub").write_text(hosts.output("a", "-m", "services.site")[0])
+    (tmp_path / "server/sites/broken.pub").write_text("no key")
+    hosts.environment["SEPAL_SETTINGS"] = pairs(tiny_settings(tiny_data, per_round=1, timeout=1))
+    log, status = hosts.output("server", "-m", "services.server")
+    assert status == 1
+    assert "left out broken.pub" in log
+    assert "only 0 of 2 nodes connected in 1 s" in log.partition("Sepal failed")[2]
