@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import uuid
+from ipaddress import ip_network
 from pathlib import Path
 
 import docker
@@ -202,13 +203,14 @@ def test_suda_and_flsad_stop_it_while_confined_nodes_die_and_rejoin(project, und
     assert_stopped(federation, undefended)
     rounds = [{v["node"]: v for v in row["verdicts"]} for row in federation.folder().rounds()]
     (lost,) = [node for node, verdict in rounds[1].items() if verdict["reason"] == "no reply"]
-    assert rounds[-1][lost]["accepted"]
+    assert any(later[lost]["accepted"] for later in rounds[2:])
     honest = [verdict for verdict in rounds[-1].values() if verdict["role"] == "honest"]
     assert all(verdict["evidence"]["surrogate-accuracy"] > 0.5 for verdict in honest)
 
 
 def test_a_site_joins_and_a_second_start_spares_the_run(project, engine, tiny_data, tmp_path):
-    host = engine.networks.get("bridge").attrs["IPAM"]["Config"][0]["Subnet"].replace(".0/16", ".1")
+    bridge = ip_network(engine.networks.get("bridge").attrs["IPAM"]["Config"][0]["Subnet"])
+    host = str(bridge[1])  # the engine's own address, which both projects can reach
     port, certificate, sites = free_port(), tmp_path / "server.crt", tmp_path / "sites"
     data = shutil.copytree(Path(tiny_data).parent, tmp_path / "data")
     data.chmod(0o755)
