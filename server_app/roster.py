@@ -1,8 +1,6 @@
 """Find out who the nodes are. Only the harness knows this; no defense does."""
 
-import math
 import time
-from collections.abc import Iterable
 from dataclasses import dataclass
 from logging import INFO, WARNING
 from typing import Any
@@ -10,19 +8,19 @@ from typing import Any
 from flwr.app import ConfigRecord, Message, RecordDict
 from flwr.common import log
 from flwr.serverapp import Grid
-from flwr.superlink.grid import HttpGrid, InMemoryGrid
+from flwr.superlink.grid import InMemoryGrid
 
 from client_app.protocol import BRIEFING
 from flwr_sepal.errors import RunError, SetupError
 from flwr_sepal.experiment.settings import Settings
 from flwr_sepal.experiment.task import Task
-from flwr_sepal.flower.local import ExchangeGrid, LocalGrid
+from flwr_sepal.flower.deployed import forgiving
+from flwr_sepal.flower.local import LocalGrid
 
 QUIET_SECONDS = 15.0
 """Under `clients=auto`, a deployment is complete once no node has joined for this long."""
 
 _POLL_SECONDS = 0.5
-_PULL_SECONDS = 3.0
 
 
 @dataclass(frozen=True)
@@ -37,33 +35,6 @@ class Member:
     rank: int | None
 
 
-class DeployedGrid(ExchangeGrid):
-    """Fetches replies one by one. Flower raises at one that it cannot decode, and loses all."""
-
-    def __init__(self, grid: Grid) -> None:
-        self._grid = grid
-
-    def get_node_ids(self) -> Iterable[int]:
-        return self._grid.get_node_ids()
-
-    def send_and_receive(
-        self, messages: Iterable[Message], *, timeout: float | None = None
-    ) -> list[Message]:
-        waiting, replies = set(self._grid.push_messages(messages)), []
-        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
-        while waiting and time.monotonic() < deadline:
-            time.sleep(_PULL_SECONDS)
-            for message_id in list(waiting):
-                try:
-                    if not (arrived := list(self._grid.pull_messages([message_id]))):
-                        continue
-                    replies += arrived
-                except Exception as error:  # a node's bytes decide which kind
-                    log(WARNING, "Sepal could not read a reply: %.200r", error)
-                waiting.remove(message_id)
-        return replies
-
-
 class Roster:
     """Waits for the federation, fits the settings to it, and greets each node once.
 
@@ -71,7 +42,7 @@ class Roster:
     """
 
     def __init__(self, grid: Grid, settings: Settings) -> None:
-        self.grid = DeployedGrid(grid) if isinstance(grid, HttpGrid) else grid
+        self.grid = forgiving(grid)
         self.settings = settings
         self.simulated = isinstance(grid, InMemoryGrid | LocalGrid)
         self._claims: dict[int, dict[str, Any]] = {}

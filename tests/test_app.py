@@ -42,7 +42,7 @@ def test_the_run_folder_and_rerunning_its_config(tiny_data, tmp_path):
 
 def test_a_finished_run_is_never_overwritten(tiny_data, tmp_path):
     before = run(tiny_data, tmp_path, rounds=1).model_path.read_bytes()
-    with pytest.raises(SetupError, match="already holds"):
+    with pytest.raises(SetupError, match="holds a finished run"):
         run(tiny_data, tmp_path, seed=1)
     assert (tmp_path / "model.safetensors").read_bytes() == before
 

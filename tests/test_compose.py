@@ -233,5 +233,5 @@ def test_a_site_joins_and_a_second_start_spares_the_run(project, engine, tiny_da
     until(lambda: all(c.status == "exited" for c in hub.containers("proxy", "honest")))
     hub("up")
     assert hub.status() == 1
-    assert "already holds" in hub("logs", "server")
+    assert "holds a finished run" in hub("logs", "server")
     assert {path: path.read_bytes() for path in hub.runs.rglob("*") if path.is_file()} == finished

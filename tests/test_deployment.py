@@ -18,8 +18,9 @@ from flwr_sepal.experiment.folder import RunFolder
 from flwr_sepal.experiment.launch import free_port, isolated_environment
 from flwr_sepal.experiment.processes import Family
 from flwr_sepal.experiment.settings import Settings
+from flwr_sepal.flower import deployed as deployed_grid
 from server_app import roster
-from server_app.roster import DeployedGrid, Roster
+from server_app.roster import Roster
 
 
 class Deployment(Nodes):
@@ -96,8 +97,8 @@ def test_a_reply_that_cannot_be_decoded_costs_only_that_reply(monkeypatch, caplo
             raise ValueError("no such object type")
         return polls[ids[0]].pop(0) if ids[0] in polls else []
 
-    monkeypatch.setattr(roster, "_PULL_SECONDS", 0.01)
-    grid = DeployedGrid(SimpleNamespace(push_messages=list, pull_messages=pull))
+    monkeypatch.setattr(deployed_grid, "_PULL_SECONDS", 0.01)
+    grid = deployed_grid.DeployedGrid(SimpleNamespace(push_messages=list, pull_messages=pull))
     replies = grid.send_and_receive(["garbage", "late", "prompt", "silent"], timeout=1)
     assert replies == ["first", "second"]
     assert caplog.text.count("no such object type") == 1

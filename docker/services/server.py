@@ -52,7 +52,7 @@ def _settings(nodes: int, malicious: int) -> Settings:
     values = _DEFAULTS | ({} if malicious else {"attack": "none"}) | asked
     values |= {"clients": nodes, "attackers": malicious}
     settings, runs = check([values], with_data=True).only(), Path("runs").resolve()
-    out = Path(settings.out or RunFolder.unused("").path)
+    out = Path(settings.out or RunFolder.claim("").path)
     if runs not in out.parents:
         raise SetupError(f"out={out} would not reach the host; name a folder under runs/")
     if not os.access(runs, os.W_OK):

@@ -9,12 +9,13 @@ from typing import Any, Unpack, cast
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 from flwr.common import log
 from flwr.serverapp import Grid
-from flwr.serverapp.strategy import Strategy
+from flwr.serverapp.strategy import Result, Strategy
 from torch import nn
 
 from flwr_sepal.defense import Defense, Round
 from flwr_sepal.flower import inner
 from flwr_sepal.flower.arrays import to_record, to_weights
+from flwr_sepal.flower.deployed import forgiving
 from flwr_sepal.flower.federation import GridFederation
 from flwr_sepal.flower.setup import PATIENCE, GuardOptions, array_names, make_guard, too_few_nodes
 from flwr_sepal.flower.surrogate import SurrogateSender
@@ -87,6 +88,9 @@ class Defended(Strategy):
     @property
     def record(self) -> RoundRecord | None:
         return self.guard.record
+
+    def start(self, grid: Grid, *arguments: Any, **options: Any) -> Result:
+        return super().start(forgiving(grid), *arguments, **options)
 
     def summary(self) -> None:
         log(INFO, "\t├──> Defense: %r", self.defense)
