@@ -38,7 +38,8 @@ class Checkpoint:
         stored: _Places = {}
 
         def place(tensor: Tensor) -> dict[str, Any]:
-            _, version, where = stored.get(id(tensor)) or self._stored.get(id(tensor), (0, -1, {}))
+            known = stored.get(id(tensor)) or self._stored.get(id(tensor))
+            _, version, where = known or (tensor, -1, {})
             if version != tensor._version:
                 order, name = tensor.dim_order(), str(len(fresh))  # the layout decides rounding
                 fresh[name] = tensor.detach().permute(order).to("cpu", copy=True).contiguous()
