@@ -5,6 +5,7 @@ from functools import partial
 
 from torch import Tensor, nn
 
+from flwr_sepal.errors import SetupError
 from flwr_sepal.images import Shape
 
 
@@ -29,6 +30,8 @@ def cnn(shape: Shape, classes: int) -> nn.Module:
 def lenet(shape: Shape, classes: int) -> nn.Module:
     """LeNet-5 (LeCun et al., 1998) with ReLU and max pooling. It has no BatchNorm."""
     channels, height, width = shape
+    if min(height, width) < 16:
+        raise SetupError("model=lenet needs images of 16 pixels a side or more; choose model=cnn")
     layers: list[nn.Module] = []
     for outputs in (6, 16):
         layers += [nn.Conv2d(channels, outputs, 5), nn.MaxPool2d(2), nn.ReLU()]

@@ -138,7 +138,13 @@ def test_batches_cover_the_data_and_none_is_a_lone_image(count, size):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_models_fit_any_shape(name):
-    assert MODELS[name]((1, 9, 28), 7)(torch.rand(2, 1, 9, 28)).shape == (2, 7)
+    height = 17 if name == "lenet" else 9
+    assert MODELS[name]((1, height, 28), 7)(torch.rand(2, 1, height, 28)).shape == (2, 7)
+
+
+def test_lenet_refuses_images_that_are_too_small_for_it():
+    with pytest.raises(SetupError, match="16 pixels"):
+        MODELS["lenet"]((1, 9, 28), 7)
 
 
 def test_resnet18_has_the_usual_size():

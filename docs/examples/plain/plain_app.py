@@ -13,7 +13,8 @@ from torch import Tensor, nn
 
 from flwr_sepal import Defended
 
-server, client = ServerApp(), ClientApp()
+server = ServerApp()
+client = ClientApp()
 
 
 class Net(nn.Sequential):

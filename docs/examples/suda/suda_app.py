@@ -13,7 +13,8 @@ from torch import Tensor, nn
 
 from flwr_sepal import Defended, SuDA, SurrogateLoss, receive_surrogate
 
-server, client = ServerApp(), ClientApp()
+server = ServerApp()
+client = ClientApp()
 
 
 class Net(nn.Sequential):
