@@ -70,12 +70,6 @@ def against_reference(name: str, seeds: list[int], *others: str) -> str:
     return "\n".join([table, results.scores(), *results.warnings()])
 
 
-def plain_app() -> str:
-    runs = json.loads((ROOT / "benchmarks" / "records" / "plain-app.json").read_bytes())["runs"]
-    rows = [[name, *(_figures({0: run}, c) for c in ("MA", "ASR"))] for name, run in runs.items()]
-    return markdown_table(["defense", "MA", "ASR"], rows)
-
-
 def runtime() -> str:
     """The runs of the SuDA paper's attack that went through Flower's own runtime."""
     rows = [
@@ -114,7 +108,6 @@ TABLES: dict[str, Callable[[], str]] = {
     "runtime": runtime,
     "gauntlet": lambda: against_reference("gauntlet", [1], "flsad"),
     "other-data": lambda: against_reference("other-data", [1]),
-    "plain-app": plain_app,
     "sepal-ablation": lambda: stored("sepal-ablation").table(),
     "no-attack": lambda: stored("no-attack").table(),
     "baselines-clean": lambda: stored("baselines-clean").table(),

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from statistics import median
 
-from flwr_sepal.judging.charges import Charge
+from flwr_sepal.judging.charges import Charge, Ground
 from flwr_sepal.judging.examiner import Examiner
 from flwr_sepal.judging.ledger import Entry, Ledger, Page
 
@@ -23,7 +23,7 @@ def _stands(charge: Charge, charges: Sequence[Charge]) -> bool:
     """Suspicion fades once attackers are kept out, so a charge is held to its peak.
 
     Attackers who stop and start make a true charge fickle too. So the first that was proven, which
-    no repair can have caused, always stands.
+    no repair can have caused, is not asked that.
     """
     first = next((each for each in charges if each.peak >= _PROVEN), None)
     if charge is first or charge.suspicion >= _PLAIN:
@@ -59,7 +59,8 @@ class Docket:
             charge.peak = max(charge.peak, charge.weigh())
         self.charges = [charge for charge in self.charges if _stands(charge, self.charges)]
         targets = list(dict.fromkeys(charge.shift.target for charge in self.charges))
-        if len(targets) > 1 and self._overreaches():
+        faded = all(charge.suspicion < 0 for charge in self.charges)
+        if targets and (len(targets) > 1 or faded) and self._overreaches():
             self.charges = [c for c in self.charges if c.shift.target != targets[-1]]
         guilty = [charge.guilty() for charge in self.charges]
         accused = {node for found in guilty for node in found}
@@ -128,8 +129,8 @@ class Docket:
         rejected = [entry for entry in self.ledger.entries if lead.rejects(entry.key)]
         if lead.suspicion < 0 or all(map(self.strongest, rejected)):
             return False
-        if not self.charges:
-            return True
+        if not self.charges:  # a group was picked for its contrast, which flatters any pattern
+            return lead.ground is not Ground.GROUP or lead.suspicion >= _PLAIN
         if len({entry.node for entry in rejected}) == 1:
             return lead.suspicion >= _PROVEN
         known = any(charge.shift.target == lead.shift.target for charge in self.charges)
