@@ -16,7 +16,7 @@ def test_an_example_learns_under_its_defense(name, tmp_path):
     mark = str(uuid.uuid4())
     environment = isolated_environment(tmp_path) | {"MARK": mark, "OMP_NUM_THREADS": "1"}
     environment["FLWR_LOCAL_SUPERLINK_HTTP_API_PORT"] = str(free_port())
-    command = ["flwr", "run", ROOT / "docs" / "examples" / name, "--stream", "-c", "rounds=1"]
+    command = ["flwr", "run", ROOT / "docs" / "examples" / name, "--stream", "-c", "rounds=2"]
     command += ["--federation-config", "num-supernodes=2 client-resources-num-cpus=1"]
     try:
         log = subprocess.check_output(
