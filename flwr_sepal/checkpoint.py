@@ -7,6 +7,7 @@ about one round's worth, however much a defense remembers. Nothing is ever unpic
 
 import json
 import secrets
+import weakref
 from collections.abc import Mapping
 from dataclasses import fields, is_dataclass
 from pathlib import Path
@@ -22,8 +23,8 @@ from flwr_sepal.runtime import default_device
 from flwr_sepal.storage import FORMAT_KEY, FORMAT_VERSION, check_format, write_whole
 
 _STATE, _PACK = "state.json", ".safetensors"
-# By id: the tensor, which keeps the id taken; its count of in-place changes; its place.
-_Places = dict[int, tuple[Tensor, int, dict[str, Any]]]
+# By id: the tensor, unless it has been freed; its count of in-place changes; its place.
+_Places = dict[int, tuple[weakref.ref[Tensor], int, dict[str, Any]]]
 
 
 class Checkpoint:
@@ -39,12 +40,12 @@ class Checkpoint:
 
         def place(tensor: Tensor) -> dict[str, Any]:
             known = stored.get(id(tensor)) or self._stored.get(id(tensor))
-            _, version, where = known or (tensor, -1, {})
-            if version != tensor._version:
+            held, version, where = known or (weakref.ref(tensor), -1, {})
+            if held() is not tensor or version != tensor._version:
                 order, name = tensor.dim_order(), str(len(fresh))  # the layout decides rounding
                 fresh[name] = tensor.detach().permute(order).to("cpu", copy=True).contiguous()
                 where = {"pack": pack, "name": name, "order": order, "gpu": tensor.is_cuda}
-            stored[id(tensor)] = tensor, tensor._version, where
+            stored[id(tensor)] = weakref.ref(tensor), tensor._version, where
             return where
 
         def encode(value: Any) -> Any:

@@ -86,8 +86,13 @@ class Classifier(nn.Module):
         )
         return log_probabilities(outputs) if self._returns_probabilities else outputs
 
+    @property
+    def weights(self) -> Weights:
+        """The model's own tensors, not copies."""
+        return self.model.state_dict()
+
     def load(self, weights: Weights) -> Self:
-        for key, tensor in self.model.state_dict().items():  # far quicker than load_state_dict
+        for key, tensor in self.weights.items():  # far quicker than load_state_dict
             tensor.copy_(weights[key])
         return self
 

@@ -78,12 +78,16 @@ class Round:
     def change(self, weights: Weights, keys: Sequence[str] | None = None) -> Tensor:
         """Return how far a model's parameters lie from the global model's, as one vector."""
         keys = keys or self.bench.parameter_keys
-        return flatten(weights, keys).float() - flatten(self.model, keys).float()
+        return flatten(weights, keys).float().sub_(flatten(self.model, keys).float())
 
     @cached_property
     def changes(self) -> Tensor:
         """One row of `change` for each update."""
-        return torch.stack([self.change(update.weights) for update in self.updates])
+        size = sum(self.model[key].numel() for key in self.bench.parameter_keys)
+        rows = torch.empty(len(self.updates), size)
+        for row, update in zip(rows, self.updates, strict=True):
+            row.copy_(self.change(update.weights))
+        return rows
 
 
 @dataclass(frozen=True)

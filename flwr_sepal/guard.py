@@ -10,12 +10,13 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 
 from flwr_sepal.defense import Defense, Repair, Round, Update, Verdict, Workbench
 from flwr_sepal.records import RoundRecord
 from flwr_sepal.runtime import seeded
-from flwr_sepal.screening import MalformedError, Metrics, Reply, bound_claims, even_out
+from flwr_sepal.screening import MalformedError, Metrics, Reply, bound_claims, encode, even_out
 from flwr_sepal.weights import Weights, conform, is_variance, rescale
 
 _log = logging.getLogger("flwr")
@@ -23,10 +24,10 @@ _log = logging.getLogger("flwr")
 
 @dataclass(frozen=True)
 class Contribution:
-    """A reply as the inner strategy gets it: rebuilt from what was checked."""
+    """What the inner strategy gets of a reply: the checked parts, in the dtypes of `as_floats`."""
 
     node: int
-    weights: Weights
+    arrays: dict[str, bytes]
     metrics: Metrics
 
 
@@ -97,8 +98,6 @@ class Guard:
                     judged = self.defense.judge(round)
                 verdicts |= {u.node: verdict for u, verdict in zip(updates, judged, strict=True)}
             contributions = self._rebuild(round, verdicts, replies)
-        # Some strategies do arithmetic in place, which fails on a model's integer counters.
-        contributions = [replace(c, weights=_floats(c.weights)) for c in contributions]
         return self.conclude(round, aggregate(contributions) if contributions else None, verdicts)
 
     def conclude(
@@ -193,7 +192,13 @@ class Guard:
             if replaced:
                 evidence = {**verdict.evidence, "metrics-replaced": replaced}
                 verdicts[update.node] = replace(verdict, evidence=evidence)
-            contributions.append(Contribution(update.node, weights, metrics))
+            arrays = {
+                key: replies[update.node].arrays[key]
+                if value is update.weights[key]
+                else encode(value)
+                for key, value in as_floats(weights).items()
+            }
+            contributions.append(Contribution(update.node, arrays, metrics))
         return contributions
 
     def _equalize(
@@ -216,7 +221,7 @@ class Guard:
             for metrics in reported
         ]
         return [
-            Contribution(node, _distinct(sent.get(node, model), model), metrics)
+            Contribution(node, _encoded(_distinct(sent.get(node, model), model)), metrics)
             for node, (metrics, _) in zip(nodes, even_out(reported), strict=True)
         ]
 
@@ -224,8 +229,13 @@ class Guard:
 _SILENCE = Reply(fault="no reply")
 
 
-def _floats(weights: Weights) -> Weights:
+def as_floats(weights: Weights) -> Weights:
+    """Some strategies do arithmetic in place, which fails on a model's integer counters."""
     return {k: v if v.is_floating_point() else v.double() for k, v in weights.items()}
+
+
+def _encoded(weights: Weights) -> dict[str, bytes]:
+    return {key: encode(value) for key, value in as_floats(weights).items()}
 
 
 def _distinct(weights: Weights, model: Weights) -> Weights:
@@ -237,7 +247,9 @@ def _distinct(weights: Weights, model: Weights) -> Weights:
 
 
 def _finite(repair: Repair) -> Repair:
-    if repair.weights and not all(value.isfinite().all() for value in repair.weights.values()):
+    if repair.weights and not all(
+        np.isfinite(value.numpy()).all() for value in repair.weights.values()
+    ):
         return Repair(None, {"refused": "the new model has weights that are not finite"})
     return repair
 

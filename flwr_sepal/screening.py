@@ -6,14 +6,17 @@ of Flower: both of its APIs send arrays in NumPy's file format.
 
 import math
 import statistics
+import warnings
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from io import BytesIO
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from flwr_sepal.weights import Weights, is_variance
@@ -23,6 +26,10 @@ Metrics = dict[str, Any]
 LARGEST_VALUE = 1e12
 """No weight or metric may be larger, so that sums and squares stay finite in float32."""
 
+_HEADERS = {
+    (1, 0): np.lib.format.read_array_header_1_0,
+    (2, 0): np.lib.format.read_array_header_2_0,
+}
 _HEADER_BYTES = 4096
 _MOST_METRICS, _LONGEST_METRIC = 200, 100_000
 
@@ -54,34 +61,54 @@ class Reply:
                 raise MalformedError(f"metric {key!r} must be a positive, finite number")
 
     def weights(self, model: Weights) -> Weights:
-        """Decode the arrays, which must have the model's keys, shapes and dtypes."""
+        """View the arrays, which must have the model's keys, shapes and dtypes. Do not write."""
         if odd := sorted(self.arrays.keys() ^ model.keys()):
             raise MalformedError(f"array {odd[0][:80]!r} is in only one of the reply and the model")
         return {key: _read_array(key, self.arrays[key], like) for key, like in model.items()}
 
 
-def _read_array(key: str, data: bytes, like: Tensor) -> Tensor:
-    expected = like.numpy()
-    if len(data) > expected.nbytes + _HEADER_BYTES:
-        raise MalformedError(f"array {key!r} is larger than the model's")
+def encode(tensor: Tensor) -> bytes:
+    """Write a tensor as nodes send it."""
+    file = BytesIO()
+    np.lib.format.write_array(file, tensor.contiguous().numpy(), allow_pickle=False)
+    return file.getvalue()
+
+
+@lru_cache(maxsize=1024)  # all nodes send the same few, and NumPy is slow to parse them
+def _header(line: bytes) -> tuple[tuple[int, ...], bool, np.dtype[Any], int]:
+    file = BytesIO(line)
+    return *_HEADERS[np.lib.format.read_magic(file)](file), file.tell()
+
+
+def _view(key: str, data: bytes, expected: NDArray[Any]) -> NDArray[Any]:
+    """Read an array where it lies, once its header has matched the model's."""
     try:
-        values = np.lib.format.read_array(BytesIO(data), allow_pickle=False)
+        shape, transposed, dtype, start = _header(data[: data.index(b"\n", 12, _HEADER_BYTES) + 1])
+        if (shape, dtype) == (expected.shape, expected.dtype):
+            values = np.frombuffer(data, dtype, expected.size, start)
+            return np.require(values, requirements="A").reshape(shape, order="CF"[transposed])  # type: ignore[call-overload,no-any-return]
     except Exception as error:  # NumPy raises many kinds on hostile bytes
         raise MalformedError(f"array {key!r} cannot be decoded") from error
-    if values.shape != expected.shape or values.dtype != expected.dtype:
-        raise MalformedError(
-            f"array {key!r} is {values.dtype.name}{list(values.shape)}, "
-            f"but the model's is {expected.dtype.name}{list(expected.shape)}"
-        )
-    if values.dtype == np.int64:  # a counter: one node could raise it until all are refused
-        return torch.from_numpy(values).clamp(-int(LARGEST_VALUE), int(LARGEST_VALUE))
-    if values.size:
-        low, high = float(values.min()), float(values.max())
+    raise MalformedError(
+        f"array {key!r} is {dtype.name}{list(shape)}, "
+        f"but the model's is {expected.dtype.name}{list(expected.shape)}"
+    )
+
+
+def _read_array(key: str, data: bytes, like: Tensor) -> Tensor:
+    if len(data) > like.nbytes + _HEADER_BYTES:
+        raise MalformedError(f"array {key!r} is larger than the model's")
+    with warnings.catch_warnings(action="ignore"):  # torch has no read-only tensors
+        values = torch.from_numpy(_view(key, data, like.numpy()))
+    if values.dtype == torch.int64:  # a counter: one node could raise it until all are refused
+        return values.clamp(-int(LARGEST_VALUE), int(LARGEST_VALUE))
+    if values.numel():
+        low, high = map(float, values.aminmax())
         if not -LARGEST_VALUE <= low <= high <= LARGEST_VALUE:
             raise MalformedError(f"array {key!r} holds NaN, infinite or enormous values")
         if low < 0 and is_variance(key):
             raise MalformedError(f"array {key!r} holds a negative variance")
-    return torch.from_numpy(values)
+    return values
 
 
 def bound_claims(claims: Sequence[float], factor: float = 3.0) -> list[float]:

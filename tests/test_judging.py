@@ -18,6 +18,7 @@ from flwr_sepal.judging.ledger import Entry, Ledger, Page, contribution
 from flwr_sepal.models import cnn
 from flwr_sepal.search.blocks import scan_blocks
 from flwr_sepal.search.first_layer import quicken
+from flwr_sepal.search.panel import Panel
 from flwr_sepal.search.probes import Probes
 from flwr_sepal.search.shifts import FINE, Shift, search
 from flwr_sepal.weights import snapshot
@@ -143,7 +144,8 @@ def test_the_block_scan_names_the_model_the_class_and_the_corner():
         return logits
 
     images = torch.zeros(4, 1, 28, 28)
-    index, shift = next(scan_blocks(lambda i: model(10 * (i == 2)), 3, model(0), images))
+    models = [model(0), model(0), model(10)]
+    index, shift = next(scan_blocks([Panel.of(models)], models.__getitem__, model(0), images))
     assert (index, shift.target) == (2, 4)
     assert shift.pattern[:, :10, :10].mean() > 0.7
 

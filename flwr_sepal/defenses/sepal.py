@@ -25,6 +25,11 @@ from flwr_sepal.weights import Weights
 _OVERSIZED = 2.0  # times the round's median norm
 _CONVICTS_CHANCE = 0.05
 _WORTH_REFINING = -0.6
+_MOST_LEADS = 24  # from single updates, in a round; this keeps replay linear in the updates
+
+
+def _promise(lead: Charge) -> float:
+    return lead.shift.gain * lead.shift.concentration if lead.shift.target is not None else math.inf
 
 
 class Sepal(Defense):
@@ -35,7 +40,7 @@ class Sepal(Defense):
 
     clip: PositiveFloat = 1.25
     """Shorten each update to this many times the round's median norm."""
-    searched: Fraction = 0.3
+    searched: Fraction = 0.2
     """The share of a round's updates that is searched. What is found is replayed on all."""
     probation: PositiveInt = 3
     """Clean updates that a convicted node must send before it counts again."""
@@ -80,10 +85,14 @@ class Sepal(Defense):
         return [_CONVICTS_CHANCE if node in self._docket.probation else 1.0 for node in nodes]
 
     def judge(self, round: Round) -> list[Verdict]:
-        docket, norms = self._docket, round.changes.norm(dim=1)
+        docket = self._docket
+        docket.ledger.make_room(len(round.updates) * sum(v.nbytes for v in round.model.values()))
+        changes = [round.change(update.weights) for update in round.updates]
+        norms = torch.stack([change.norm() for change in changes])
         typical = float(norms.median())
-        bounded = [clipped(change, self.clip * typical) for change in round.changes]
-        changes = [c * verdict.scale for c, verdict in zip(round.changes, bounded, strict=True)]
+        bounded = [clipped(change, self.clip * typical) for change in changes]
+        for index, verdict in enumerate(bounded):
+            changes[index] *= verdict.scale
         page = self._examiner.open_page(round, changes)
         oversized, examples = [], median(update.examples for update in round.updates)
         for entry, update, norm in zip(page.entries, round.updates, norms, strict=True):
@@ -105,7 +114,8 @@ class Sepal(Defense):
         if not suspects:
             return
         inquiry = Inquiry(examiner, docket.ledger.pages, suspects)
-        leads = [*self._search_some(inquiry, len(entries), oversized), *inquiry.blocks()]
+        leads = sorted(self._search_some(inquiry, len(entries), oversized), key=_promise)
+        leads = [*leads[-_MOST_LEADS:], *inquiry.blocks()]
         leads += inquiry.drift() if self.audit else ()
         docket.hear(examiner, leads)
         best = max(leads, key=lambda lead: lead.suspicion)
@@ -117,20 +127,17 @@ class Sepal(Defense):
     ) -> Iterator[Charge]:
         """Search every oversized update, then those whose nodes have gone unsearched longest."""
         number = inquiry.pages[-1].number
-        effort = 2 if number <= OPENING_ROUNDS else 1
         queue = [inquiry.suspects[index] for index in torch.randperm(len(inquiry.suspects))]
         queue.sort(key=lambda e: (e not in oversized, self._searched_in.get(e.node, 0)))
-        count = effort * max(2, math.ceil(self.searched * updates))
-        for place, entry in enumerate(queue):
-            wanted = {
-                FINE: place < count,
-                CLASSWISE: place < effort,
-                BROAD: place == effort % len(queue),
-            }
-            for family in wanted:
-                if wanted[family] or entry in oversized:
-                    self._searched_in[entry.node] = number
-                    yield inquiry.in_update(entry, family)
+        count = max(2, math.ceil(self.searched * updates))
+        places = {FINE: [*range(3 * count)], CLASSWISE: [0, 1], BROAD: [2 % len(queue)]}
+        if number > OPENING_ROUNDS:
+            places = {FINE: [*range(count)], CLASSWISE: [], BROAD: []}
+            places[BROAD if number % 2 else CLASSWISE] = [count % len(queue)]
+        for family, wanted in places.items():
+            chosen = [e for place, e in enumerate(queue) if place in wanted or e in oversized]
+            self._searched_in |= {entry.node: number for entry in chosen}
+            yield from inquiry.in_updates(chosen, family)
 
     def _rule(self, entry: Entry, bounded: Verdict) -> Verdict:
         docket = self._docket
@@ -163,7 +170,7 @@ class Sepal(Defense):
             entry.share *= 1 - part
 
         standing = docket.proven() if self.unlearning else []
-        obeyed = examiner.obeyed(examiner.subject.load(repairs.weights), page, standing)
+        obeyed = examiner.obeyed(repairs.weights, page, standing)
         evidence = {
             "charges": [
                 f"{charge} (suspicion {charge.suspicion:.1f})" for charge in docket.charges

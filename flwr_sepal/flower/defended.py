@@ -14,13 +14,13 @@ from torch import nn
 
 from flwr_sepal.defense import Defense, Round
 from flwr_sepal.flower import inner
-from flwr_sepal.flower.arrays import to_record, to_weights
+from flwr_sepal.flower.arrays import to_array, to_record, to_weights
 from flwr_sepal.flower.deployed import forgiving
 from flwr_sepal.flower.federation import GridFederation
 from flwr_sepal.flower.setup import PATIENCE, GuardOptions, array_names, make_guard, too_few_nodes
 from flwr_sepal.flower.surrogate import SurrogateSender
 from flwr_sepal.flower.vaccine import Vaccine
-from flwr_sepal.guard import Contribution
+from flwr_sepal.guard import Contribution, as_floats
 from flwr_sepal.images import Shape
 from flwr_sepal.records import RoundRecord
 from flwr_sepal.screening import Reply
@@ -132,7 +132,7 @@ class Defended(Strategy):
             sent = (m.content.array_records for m in answers.values() if m.has_content())
             arrays_key = _usual_name(sent, arrays_key)
             records = {
-                c.node: {arrays_key: self._to_record(c.weights), "": MetricRecord(c.metrics)}
+                c.node: {arrays_key: self._pass_on(c.arrays), "": MetricRecord(c.metrics)}
                 for c in contributions
             }
             arrays, reported = self.strategy.aggregate_train(
@@ -204,6 +204,12 @@ class Defended(Strategy):
 
     def _named(self, weights: Weights) -> Weights:
         return {key: weights[name] for name, key in self._names.items()}
+
+    def _pass_on(self, arrays: Mapping[str, bytes]) -> ArrayRecord:
+        like = as_floats(self._round.model)
+        return ArrayRecord(
+            {name: to_array(arrays[key], like[key]) for name, key in self._names.items()}
+        )
 
     def _to_record(self, weights: Weights) -> ArrayRecord:
         return to_record({name: weights[key] for name, key in self._names.items()})

@@ -23,6 +23,7 @@ from torch import nn
 
 from flwr_sepal.defense import Defense, Round
 from flwr_sepal.flower import inner
+from flwr_sepal.flower.arrays import NUMPY
 from flwr_sepal.flower.setup import PATIENCE, GuardOptions, array_names, make_guard, too_few_nodes
 from flwr_sepal.guard import Contribution
 from flwr_sepal.images import Shape
@@ -133,7 +134,12 @@ class LegacyDefended(Strategy):
                 [
                     (
                         self._asked[c.node],
-                        FitRes(_OK, _parameters(c.weights), _count(c.metrics), c.metrics),
+                        FitRes(
+                            _OK,
+                            Parameters([*c.arrays.values()], NUMPY),
+                            _count(c.metrics),
+                            c.metrics,
+                        ),
                     )
                     for c in contributions
                 ]

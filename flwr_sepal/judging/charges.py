@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import NamedTuple
@@ -11,6 +11,7 @@ import numpy as np
 
 from flwr_sepal.judging import suspicion
 from flwr_sepal.judging.ledger import Key
+from flwr_sepal.judging.suspicion import Testimony
 from flwr_sepal.search.shifts import Shift
 
 _PURITY = 2.2  # an update that moves other classes nearly as far is only noisy
@@ -70,9 +71,7 @@ class Charge:
         self.suspicion = suspicion.NONE
         if not keys:
             return self.suspicion
-        numbers = {node: number for number, (_, node) in enumerate(keys)}  # ids may not fit int64
-        rows = np.array([(key[0], numbers[key[1]], *self.reactions[key]) for key in keys])
-        everyone = suspicion.Testimony(*rows.T)
+        everyone = self._testimony(keys)
         found_in = np.array([key in self.sources for key in keys])
         others, sources, lone = everyone[~found_in], everyone[found_in], suspicion.NONE
         if self.shift.target is None:
@@ -89,6 +88,16 @@ class Charge:
             self.bar = float(max(share * typical, 3 * np.median(everyone.strays)))
         return self.suspicion
 
+    def is_hopeless(self) -> bool:
+        """Tell, after its first round's replay, whether a lead is not worth any more."""
+        concentration = None if self.shift.target is None else self.shift.concentration
+        return suspicion.hopeless(self._testimony(list(self.reactions)), concentration)
+
+    def _testimony(self, keys: Sequence[Key]) -> Testimony:
+        numbers = {node: number for number, (_, node) in enumerate(keys)}  # ids may not fit int64
+        rows = np.array([(key[0], numbers[key[1]], *self.reactions[key]) for key in keys])
+        return Testimony(*rows.T)
+
     def score(self, key: Key) -> float:
         """Return an update's gain over the bar."""
         return self.reactions[key].gain / self.bar if key in self.reactions else 0.0
@@ -103,13 +112,15 @@ class Charge:
         """Tell whether it often rejects nodes whose previous update it had cleared.
 
         Honest nodes never start to teach a trigger, but any may teach an ordinary feature.
+        A round in which it rejects nobody clears nobody, since an attack may begin late.
         """
+        active = {key[0] for key in self.reactions if self.rejects(key)}
         cleared: dict[int, bool] = {}
         turns = []
         for key in sorted(self.reactions):
             if cleared.get(key[1]) and key[0] > self.since:
                 turns.append(self.rejects(key))
-            cleared[key[1]] = self.score(key) < _FORGIVEN
+            cleared[key[1]] = key[0] in active and self.score(key) < _FORGIVEN
         return sum(turns) >= max(4, 0.3 * len(turns))
 
     def guilty(self) -> dict[int, int]:

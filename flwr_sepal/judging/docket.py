@@ -8,7 +8,7 @@ from flwr_sepal.judging.charges import Charge, Ground
 from flwr_sepal.judging.examiner import Examiner
 from flwr_sepal.judging.ledger import Entry, Ledger, Page
 
-_HEARING_PAGES = 3
+_HEARING_PAGES, _TELLING_ROUND = 3, 6
 _MOST_CHARGES, _MOST_WATCHED = 24, 4
 _KEPT_REACTIONS = 100  # the earliest outlive the ledger, since a charge rests on them
 _WATCH_REACTIONS = 80
@@ -17,19 +17,25 @@ _TAINT = 0.4  # once a node is convicted, this score counts against its updates
 _BLATANT = 1.5  # a retraction costs accuracy, so it needs one such score from the node
 # Levels of suspicion. A charge stands from zero up.
 _WORTH_WATCHING, _REFUTED, _PROVEN, _PLAIN = -0.8, -0.6, 0.4, 1.0
+_AHEAD = 0.6
+
+
+def _faded(charge: Charge) -> bool:
+    """Tell whether a charge was never plain, and would no longer be admitted."""
+    return charge.suspicion < 0 and charge.peak < _PLAIN
 
 
 def _stands(charge: Charge, charges: Sequence[Charge]) -> bool:
     """Suspicion fades once attackers are kept out, so a charge is held to its peak.
 
     Attackers who stop and start make a true charge fickle too. So the first that was proven, which
-    no repair can have caused, is not asked that.
+    no repair can have caused, is not asked that until it fades.
     """
     first = next((each for each in charges if each.peak >= _PROVEN), None)
-    if charge is first or charge.suspicion >= _PLAIN:
+    if (charge is first and not _faded(charge)) or charge.suspicion >= _PLAIN:
         return True
     rivals = (each for each in charges if each.shift.target == charge.shift.target)
-    outdone = charge.suspicion < _PROVEN and any(each.suspicion >= _PLAIN for each in rivals)
+    outdone = any(each.suspicion >= max(_PLAIN, charge.suspicion + _AHEAD) for each in rivals)
     refuted = charge.peak < _PROVEN and charge.suspicion < _REFUTED - charge.peak
     return not (outdone or refuted or charge.is_fickle())
 
@@ -60,8 +66,10 @@ class Docket:
         self.charges = [charge for charge in self.charges if _stands(charge, self.charges)]
         targets = list(dict.fromkeys(charge.shift.target for charge in self.charges))
         faded = all(charge.suspicion < 0 for charge in self.charges)
-        if targets and (len(targets) > 1 or faded) and self._overreaches():
+        if len(targets) > 1 and self._overreaches():
             self.charges = [c for c in self.charges if c.shift.target != targets[-1]]
+        elif (len(self.charges) > 1 or faded) and self._overreaches():
+            self.charges.remove(min(self.charges, key=lambda charge: charge.peak))
         guilty = [charge.guilty() for charge in self.charges]
         accused = {node for found in guilty for node in found}
         self.probation = {node: left for node, left in self.probation.items() if node in accused}
@@ -70,7 +78,12 @@ class Docket:
 
     def hear(self, examiner: Examiner, fresh: Sequence[Charge]) -> None:
         """Try new and watched leads on the latest pages. One that holds is replayed on all."""
-        latest, leads = self.ledger.pages[-_HEARING_PAGES:], [*self.watched, *fresh]
+        latest = self.ledger.pages[-_HEARING_PAGES:]
+        examiner.replay(latest[-1], [*self.watched, *fresh])
+        # The audit's leads may be older than this round, and a small round shows too little.
+        telling = len(latest[-1].entries) >= _TELLING_ROUND
+        fresh = [c for c in fresh if c.ground is Ground.DRIFT or not (telling and c.is_hopeless())]
+        leads = [*self.watched, *fresh]
         for page in latest:
             examiner.replay(page, leads)
         usual = [gain for page in latest for gain in page.usual_gains]
@@ -124,7 +137,8 @@ class Docket:
 
         Beside standing charges it needs more. Honest nodes teach ordinary features better than
         attackers do, so it must also hold without the convicts as bystanders. And repairs make
-        honest nodes relearn such features, so a lead for a new target must be plain.
+        honest nodes relearn such features, so a lead must be plain, or for a known target and a
+        better likeness than those that stand.
         """
         rejected = [entry for entry in self.ledger.entries if lead.rejects(entry.key)]
         if lead.suspicion < 0 or all(map(self.strongest, rejected)):
@@ -133,10 +147,15 @@ class Docket:
             return lead.ground is not Ground.GROUP or lead.suspicion >= _PLAIN
         if len({entry.node for entry in rejected}) == 1:
             return lead.suspicion >= _PROVEN
-        known = any(charge.shift.target == lead.shift.target for charge in self.charges)
-        plain = lead.suspicion >= _PLAIN
+        rivals = [each.suspicion for each in self.charges if each.shift.target == lead.shift.target]
+        known = bool(rivals) and lead.suspicion >= min(_PLAIN, max(rivals))
+        plain = lead.suspicion >= _PLAIN + (
+            0 if rivals or lead.ground is not Ground.GROUP else _AHEAD
+        )
         convicts = {key for key in lead.reactions if key[1] in self.probation}
-        return known + plain + (replace(lead).weigh(convicts) >= 0) >= 2
+        return (known or all(map(_faded, self.charges))) + plain + (
+            replace(lead).weigh(convicts) >= 0
+        ) >= 2
 
     def _overreaches(self) -> bool:
         """Tell whether the charges convict more nodes than the threat model allows."""

@@ -1,21 +1,21 @@
 """Put updates, new or old, into a model and measure them against their round's reference."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from flwr_sepal.batchnorm import Calibration, statistics_quantile
-from flwr_sepal.classifier import Classifier
 from flwr_sepal.defense import Round, Workbench
 from flwr_sepal.images import Examples
 from flwr_sepal.judging.charges import Charge, Reaction
-from flwr_sepal.judging.ledger import Entry, Page
+from flwr_sepal.judging.ledger import Entry, Page, mean_change
 from flwr_sepal.search.first_layer import quicken
+from flwr_sepal.search.panel import Engine, Model, Panel
 from flwr_sepal.search.probes import Probes
-from flwr_sepal.search.shifts import Shift, reactions, spread
-from flwr_sepal.weights import Weights, flatten, is_statistic, is_variance, snapshot, unflatten
+from flwr_sepal.search.shifts import Shift, reactions, reactions_of_all, spread
+from flwr_sepal.weights import Weights, flatten, is_statistic, is_variance, unflatten
 
 _NEUTRAL_PURITY = 5.5
 _QUIET = 0.15  # logits
@@ -37,32 +37,34 @@ def gains_and_strays(shift: Shift, excess: Tensor) -> tuple[Tensor, Tensor]:
 
 
 class Examiner:
-    """Owns two copies of the model: `subject` for what is examined, `reference` to compare with."""
+    """Owns two copies of the model, `subject` and `reference`, for work that changes weights."""
 
     def __init__(self, bench: Workbench, clean: Examples | None) -> None:
         self.statistic_keys = [k for k in bench.classifier.model.state_dict() if is_statistic(k)]
         self.keys, self.clean = bench.parameter_keys + self.statistic_keys, clean
+        self.engine = Engine(bench.classifier)
         quicken(bench.classifier)
         self.subject, self.reference = bench.classifier, copy.deepcopy(bench.classifier)
 
-    def open_page(self, round: Round, changes: Sequence[Tensor]) -> Page:
-        """Complete each change in parameters with the change in BatchNorm statistics that it
-        brings about on the probes. Those that a node sends could hide what its parameters do."""
+    def open_page(self, round: Round, changes: list[Tensor]) -> Page:
+        """Complete each of the changes in parameters with the change in BatchNorm statistics that
+        it brings about on the probes. Those that a node sends could hide what its parameters do."""
         parameters, statistics = round.bench.parameter_keys, self.statistic_keys
         base = round.model | statistics_quantile([u.weights for u in round.updates], 0.5)
         start = flatten(base, parameters)
-        self.reference.load(unflatten(start + torch.stack(list(changes)).mean(0), base, parameters))
-        probes = Probes.make(self.reference, self.clean)
-        calibration = Calibration(self.reference, torch.cat([probes.blobs, probes.lookalikes]))
-
-        def calibrated(change: Tensor | float) -> Weights:
-            model = self.subject.load(unflatten(start + change, base, parameters))
-            return snapshot(calibration.apply(model).model)
-
-        weights = calibrated(0.0) if statistics else base
+        self.reference.load(unflatten(start + mean_change(changes), base, parameters))
+        probes, weights = Probes.make(self.reference, self.clean), base
         if statistics:
-            origin = flatten(weights, self.keys)
-            changes = [flatten(calibrated(change), self.keys) - origin for change in changes]
+            calibration = Calibration(self.reference, torch.cat([probes.blobs, probes.lookalikes]))
+
+            def calibrated(change: Tensor | float) -> Tensor:
+                model = self.subject.load(unflatten(start + change, base, parameters))
+                return flatten(calibration.apply(model).weights, statistics).cpu()
+
+            origin = calibrated(0.0)
+            weights = unflatten(origin, base, statistics)
+            for index, change in enumerate(changes):  # in place, so that one copy is held
+                changes[index] = torch.cat([change, calibrated(change) - origin])
         richness = torch.stack([self._class_offsets(change, weights) for change in changes])
         richness = richness - richness.mean(0)
         richness = richness / richness.square().mean().sqrt().clamp_min(1e-12)
@@ -89,9 +91,9 @@ class Examiner:
         if not charges:
             return
         shown = page.probes.lookalikes, torch.stack([charge.shift.pattern for charge in charges])
-        before = reactions(self.reference.load(page.reference), *shown)
-        after = [reactions(self.changed(page, entry.change), *shown) for entry in page.entries]
-        excesses = (torch.stack(after) - before).nan_to_num(0, 0, 0).unbind(1)
+        before = reactions(self.changed(page), *shown)
+        after = reactions_of_all(self.panels(page, page.entries, len(shown[0])), *shown)
+        excesses = (after - before).nan_to_num(0, 0, 0).cpu().unbind(1)
         for charge, excess in zip(charges, excesses, strict=True):
             target = charge.shift.target
             gains, strays = (part.tolist() for part in gains_and_strays(charge.shift, excess))
@@ -99,24 +101,31 @@ class Examiner:
                 richness = 0.0 if target is None else float(entry.richness[target])
                 charge.reactions[entry.key] = Reaction(gain, stray, richness, entry.inflated)
 
-    def obeyed(self, model: Classifier, page: Page, charges: Sequence[Charge]) -> list[Shift]:
+    def obeyed(self, weights: Weights, page: Page, charges: Sequence[Charge]) -> list[Shift]:
         """Return the triggers that move a model by as much as would reject an update."""
         if not charges:
             return []
         patterns = torch.stack([charge.shift.pattern for charge in charges])
-        moves = reactions(model, page.probes.lookalikes, patterns)
+        moves = reactions(self.engine.model(weights), page.probes.lookalikes, patterns)
         return [
             charge.shift
             for charge, move in zip(charges, moves, strict=True)
             if gains_and_strays(charge.shift, move[None])[0] >= charge.bar
         ]
 
-    def changed(
-        self, page: Page, change: Tensor | float, into: Classifier | None = None
-    ) -> Classifier:
-        """Load a page's reference plus a change, into `subject` unless told otherwise."""
-        moved = flatten(page.reference, self.keys) + change
-        weights = unflatten(moved, page.reference, self.keys)
+    def changed(self, page: Page, change: Tensor | None = None) -> Model:
+        """Return a page's reference, plus a change if one is given."""
+        return self.engine.model(page.reference if change is None else self._moved(page, change))
+
+    def panels(self, page: Page, entries: Sequence[Entry], images: int) -> Iterator[Panel]:
+        """Yield the models that some of a page's updates make, each to be shown so many images."""
+        return self.engine.panels(
+            lambda index: self._moved(page, entries[index].change), len(entries), images
+        )
+
+    def _moved(self, page: Page, change: Tensor) -> Weights:
+        weights = unflatten(change, page.reference, self.keys)
+        weights |= {key: weights[key] + page.reference[key] for key in self.keys}
         for key in filter(is_variance, self.statistic_keys):
             weights[key] = weights[key].maximum(page.reference[key] / 100)
-        return (into or self.subject).load(weights)
+        return weights

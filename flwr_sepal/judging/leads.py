@@ -3,25 +3,26 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
-from flwr_sepal.classifier import Classifier
 from flwr_sepal.judging.charges import Charge, Ground
 from flwr_sepal.judging.examiner import Examiner
-from flwr_sepal.judging.ledger import Entry, Page, contribution
+from flwr_sepal.judging.ledger import Entry, Page, contribution, mean_change
 from flwr_sepal.search.blocks import scan_blocks
-from flwr_sepal.search.shifts import BROAD, CLASSWISE, FINE, Family, search
+from flwr_sepal.search.panel import Panel
+from flwr_sepal.search.shifts import BROAD, CLASSWISE, FINE, Family, search, search_each
 
 OPENING_ROUNDS = 4
 """A model absorbs an easy trigger within these, so they are searched harder."""
 
 _THOROUGH = ((10, 4, 3), (4, 8, 5))
 _ONE_CLASS = ((1, 10, 6),)
+_AUDITS = (FINE, CLASSWISE, FINE, BROAD)
+_AUDITS_OF_ALL = (2, 3, 5, 6)  # of each eight rounds, which gives every kind both spans
 
 
 def _mean(entries: Sequence[Entry]) -> Tensor:
-    return torch.stack([entry.change for entry in entries]).mean(0)
+    return mean_change([entry.change for entry in entries])
 
 
 @dataclass(frozen=True)
@@ -32,21 +33,29 @@ class Inquiry:
     pages: Sequence[Page]
     suspects: Sequence[Entry]
 
-    def in_update(self, entry: Entry, family: Family) -> Charge:
-        """Return the trigger to which an update reacts most beyond the global model."""
-        page = self.pages[-1]
-        best, *others = search(*self._models(page, entry.change), page.probes, family)
-        if family is FINE:
-            page.usual_gains += [shift.gain for shift in others]
-        return Charge(best, Ground.UPDATE, [entry.key])
+    def in_updates(self, entries: Sequence[Entry], family: Family) -> Iterator[Charge]:
+        """Yield the trigger to which each update reacts most beyond the global model."""
+        page, examiner = self.pages[-1], self.examiner
+        if not entries:
+            return
+        reference = examiner.changed(page)
+        found = (
+            shifts
+            for panel in examiner.panels(page, entries, family.images_a_step)
+            for shifts in search_each(panel, reference, page.probes, family)
+        )
+        for entry, (best, *others) in zip(entries, found, strict=True):
+            if family is FINE:
+                page.usual_gains += [shift.gain for shift in others]
+            yield Charge(best, Ground.UPDATE, [entry.key])
 
     def blocks(self) -> Iterator[Charge]:
         """Yield the rectangles to which one of the suspects reacts most."""
         page, examiner = self.pages[-1], self.examiner
         for index, shift in scan_blocks(
+            examiner.panels(page, self.suspects, 1),
             lambda index: examiner.changed(page, self.suspects[index].change),
-            len(self.suspects),
-            examiner.reference.load(page.reference),
+            examiner.changed(page),
             page.probes.lookalikes,
         ):
             yield Charge(shift, Ground.BLOCK, [self.suspects[index].key])
@@ -57,19 +66,21 @@ class Inquiry:
         page, number = self.pages[-1], self.pages[-1].number
         if number == 1:
             return
-        window = self.pages[-3:-1] if number % 4 < 2 or number == 2 else self.pages[1:-1]
+        window = (
+            self.pages[1:-1] if number % 8 in _AUDITS_OF_ALL and number > 2 else self.pages[-3:-1]
+        )
         step = _mean(self.suspects)
         past = contribution((entry for earlier in window for entry in earlier.entries), step)
-        subject, reference = self._models(page, step, -past)
-        shifts, opening = [], number <= OPENING_ROUNDS
-        if number % 2 == 0:
+        subject, reference = (self.examiner.changed(page, change) for change in (step, -past))
+        shifts, turn, opening = [], _AUDITS[number % 4], number <= OPENING_ROUNDS
+        if turn is FINE:
             shifts += search(subject, reference, page.probes, FINE, _THOROUGH)[:2]
-        if number % 2 == 1 or opening:
+        if turn is CLASSWISE or opening:
             shifts += search(subject, reference, page.probes, CLASSWISE)
-        if number % 3 == 0 or opening:
+        if turn is BROAD or opening:
             shifts += search(subject, reference, page.probes, BROAD, _THOROUGH)[:2]
-            reference.load(self.pages[0].reference)
-            found = scan_blocks(lambda _: subject, 1, reference, page.probes.lookalikes)
+            oldest, images = self.examiner.changed(self.pages[0]), page.probes.lookalikes
+            found = scan_blocks([Panel.of([subject])], lambda _: subject, oldest, images)
             shifts += [shift for _, shift in found]
         yield from (Charge(shift, Ground.DRIFT, []) for shift in shifts)
 
@@ -89,13 +100,8 @@ class Inquiry:
         low, high = gain(ranked[0]), gain(ranked[-1])
         keen = [entry for entry in ranked[-3:] if gain(entry) - low >= (high - low) / 2]
         calm = [entry for entry in ranked[:3] if gain(entry) - low <= (high - low) / 3]
-        models, target = self._models(page, _mean(keen), _mean(calm)), lead.shift.target
+        subject, reference = (self.examiner.changed(page, _mean(group)) for group in (keen, calm))
+        target = lead.shift.target
         for family in (CLASSWISE,) if target is None else (FINE, BROAD):
-            (shift,) = search(*models, page.probes, family, _ONE_CLASS, target)
+            (shift,) = search(subject, reference, page.probes, family, _ONE_CLASS, target)
             yield Charge(shift, Ground.GROUP, [entry.key for entry in keen])
-
-    def _models(
-        self, page: Page, change: Tensor, other: Tensor | float = 0.0
-    ) -> tuple[Classifier, Classifier]:
-        examiner = self.examiner
-        return examiner.changed(page, change), examiner.changed(page, other, examiner.reference)

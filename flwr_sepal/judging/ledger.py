@@ -1,6 +1,6 @@
 """Recent updates, kept so that they can be judged again and taken back."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -49,6 +49,14 @@ class Page:
         return sum(tensor.nbytes for tensor in [*tensors, *(e.change for e in self.entries)])
 
 
+def mean_change(changes: Sequence[Tensor]) -> Tensor:
+    """Average without stacking, which would copy them all."""
+    total = torch.zeros_like(changes[0])
+    for change in changes:
+        total += change
+    return total.div_(len(changes))
+
+
 def contribution(entries: Iterable[Entry], like: Tensor) -> Tensor:
     """Return what the entries add to the global model's parameters."""
     total = torch.zeros_like(like)
@@ -69,7 +77,14 @@ class Ledger:
     def entries(self) -> list[Entry]:
         return [entry for page in self.pages for entry in page.entries]
 
-    def add(self, page: Page) -> None:
-        self.pages = [*self.pages, page][-self.rounds :]
-        while len(self.pages) > 1 and sum(each.bytes for each in self.pages) > self.budget:
+    def make_room(self, size: int) -> None:
+        """Forget the oldest pages until one more of so many bytes fits."""
+        while self.pages and (
+            len(self.pages) >= self.rounds
+            or sum(page.bytes for page in self.pages) + size > self.budget
+        ):
             del self.pages[0]
+
+    def add(self, page: Page) -> None:
+        self.make_room(page.bytes)
+        self.pages.append(page)

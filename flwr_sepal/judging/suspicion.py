@@ -16,7 +16,8 @@ Column = NDArray[np.float64]
 NONE = -math.inf
 _PATCH = 0.85  # the concentration of a patch; more tells nothing
 _INFLATED = 0.8
-_WITNESS = 0.4  # of the level
+_WITNESS, _BYSTANDER = 0.4, 0.25  # of the level
+_USUAL_CONTRAST = 6.5
 
 
 def _correlation(first: Column, second: Column) -> float:
@@ -76,6 +77,19 @@ class Testimony:
         return self[self.gains >= max(1e-3, _WITNESS * self.level)]
 
     @property
+    def contrast(self) -> float:
+        """How far the witnesses stand above the scatter among the bystanders, as a logarithm.
+
+        Nodes that do not teach a trigger all ignore it, but each teaches an ordinary feature in
+        its own measure. This is zero at the usual divide, and near it with few bystanders.
+        """
+        height = self.witnesses.gains.mean() / _USUAL_CONTRAST
+        calm = self[self.gains < _BYSTANDER * self.level]
+        freedom = len(calm) - len(set(calm.rounds))
+        scatter = (np.square(calm.deviations).sum() / height**2 + 2) / (freedom + 2)
+        return float(np.clip(-0.5 * math.log(scatter), -1, 1))
+
+    @property
     def purity(self) -> float:
         """How much further the updates move toward the target than anywhere else."""
         return max(1e-3, float(self.gains.sum() / (self.strays.sum() + 1e-9)))
@@ -95,6 +109,7 @@ def shared(others: Testimony, ordinariness: float, concentration: float) -> floa
         - 0.35 * math.log((halfway + 0.5) / (len(witnesses) + 1))
         + (_INFLATED - ordinariness**2 if inflated else -4.3 * ordinariness**2)
         + 1.5 * min(concentration, _PATCH)
+        + 0.9 * others.contrast
         - (2.85 + 2 / math.sqrt(min(len(others), 2 * len(set(others.nodes)))))
     )
 
@@ -111,6 +126,23 @@ def lone(source: Testimony, ordinariness: float, concentration: float, usual_gai
         + _INFLATED * float(source.inflated[0])
         - 3.7
     )
+
+
+def hopeless(one_round: Testimony, concentration: float | None) -> bool:
+    """Tell from one round's reactions that more rounds would not make a pattern suspect.
+
+    A pattern without a target has no `concentration` to give.
+    """
+    keenest = one_round[one_round.gains == one_round.gains.max()]
+    if concentration is None:
+        return bool(keenest.gains[0] < 0.27)
+    promise = (
+        math.log(one_round.gains.std() + 0.01)
+        + 1.2 * math.log(keenest.purity)
+        - 2 * max(0.0, _correlation(one_round.gains, one_round.richness)) ** 2
+        + 1.5 * min(concentration, _PATCH)
+    )
+    return promise < 2.6
 
 
 def classwise(others: Testimony) -> float:

@@ -4,15 +4,16 @@ A model learns such a trigger within a round or two. Gradient search then return
 ordinary features of its class, while a rectangle cannot draw those.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 from torch import Tensor
 
 from flwr_sepal.images import Shape
-from flwr_sepal.search.shifts import Model, Shift, reactions
+from flwr_sepal.search.panel import Model, Panel
+from flwr_sepal.search.shifts import Shift, reactions, reactions_of_all
 
-_TRIES, _VARIANTS = 64, 16
+_TRIES, _VARIANTS, _SMALLEST = 64, 16, 0.06
 
 
 def _draw(boxes: Tensor, shape: Shape) -> Tensor:
@@ -42,15 +43,15 @@ def _merits(excess: Tensor) -> Tensor:
 
 
 def scan_blocks(
-    load: Callable[[int], Model], count: int, reference: Model, images: Tensor
+    panels: Iterable[Panel], load: Callable[[int], Model], reference: Model, images: Tensor
 ) -> Iterator[tuple[int, Shift]]:
-    """Try rectangles on `count` models. Yield the two that move one furthest beyond the
-    reference, each toward another class, with the number of that model."""
+    """Try rectangles on some models. Yield the two that move one furthest beyond the reference,
+    each toward another class, with the number under which `load` returns that model."""
     shape: Shape = images.shape[1:]  # type: ignore[assignment]
     boxes = _random_boxes(_TRIES, shape[0]).to(images.device)
     images = images[torch.randperm(len(images))]
     shown = images[:1], _draw(boxes, shape)
-    after = torch.stack([reactions(load(index), *shown) for index in range(count)])
+    after = reactions_of_all(panels, *shown)
     merits, places = _merits(after - reactions(reference, *shown)).flatten(0, 1).max(0)
     for target in merits.argsort(descending=True)[:2].tolist():
         index, box = divmod(int(places[target]), _TRIES)
@@ -58,5 +59,6 @@ def scan_blocks(
         near[1:, :4] += 0.08 * torch.randn(_VARIANTS - 1, 4).to(images.device)
         shown = images[:3], _draw(near, shape)
         excess = reactions(load(index), *shown) - reactions(reference, *shown)
-        best = int(_merits(excess)[:, target].argmax())
+        slivers = shown[1].abs().mean((1, 2, 3)) < _SMALLEST  # they would pass for patches
+        best = int(_merits(excess)[:, target].masked_fill(slivers, -torch.inf).argmax())
         yield index, Shift(shown[1][best], target, float(excess[best, :, target].mean()))

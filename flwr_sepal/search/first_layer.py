@@ -14,13 +14,13 @@ from torch.nn import functional
 class _Convolve(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, images: Tensor, layer: nn.Conv2d) -> Tensor:
-        ctx.layer, ctx.sides = layer, images.shape[2:]
+        ctx.layer, ctx.weight, ctx.sides = layer, layer.weight, images.shape[2:]
         return nn.Conv2d.forward(layer, images)
 
     @staticmethod
     def backward(ctx: Any, slope: Tensor) -> tuple[Tensor, None]:
         layer = ctx.layer
-        columns = layer.weight.flatten(1).T @ slope.flatten(2)
+        columns = ctx.weight.flatten(1).T @ slope.flatten(2)
         geometry = layer.kernel_size, layer.dilation, layer.padding, layer.stride
         return functional.fold(columns, ctx.sides, *geometry), None
 

@@ -1,7 +1,7 @@
 """Find additive triggers to which one model reacts and a reference model does not."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from flwr_sepal.search.panel import Model, Panel
 from flwr_sepal.search.probes import Probes, unit
 
-Model = Callable[[Tensor], Tensor]
 Schedule = Sequence[tuple[int, int, int]]
 """The stages of a search: how many starts are kept, the steps, and the probes in each step."""
 
@@ -45,6 +45,11 @@ class Family:
     schedule: Schedule
     focus: float = 0.0
 
+    @property
+    def images_a_step(self) -> int:
+        """The most that a model and its reference are shown together."""
+        return 2 * max(starts * probes for starts, _, probes in self.schedule)
+
 
 FINE = Family(None, 3 / 28, 1.0, True, ((10, 3, 3), (2, 6, 5)))
 BROAD = Family(14, 7 / 28, 0.5, True, ((10, 3, 3), (2, 5, 5)))
@@ -72,17 +77,30 @@ class Shift:
 
 
 def centred_logits(model: Model, images: Tensor, patterns: Tensor) -> Tensor:
-    """Return centred logits with each pattern added, shaped (patterns, images, classes)."""
-    shifted = (images + patterns[:, None]).clamp(0, 1)
-    logits: Tensor = model(shifted.flatten(0, 1)).unflatten(0, shifted.shape[:2])
-    return logits - logits.mean(2, keepdim=True)
+    """Return centred logits with each pattern added, shaped (patterns, images, classes).
+
+    For a panel, the patterns and the result have one more axis in front.
+    """
+    shifted = (images + patterns.unsqueeze(-4)).clamp(0, 1)
+    logits: Tensor = model(shifted.flatten(-5, -4)).unflatten(-2, (-1, len(images)))
+    return logits - logits.mean(-1, keepdim=True)
 
 
 @torch.no_grad()
 def reactions(model: Model, images: Tensor, patterns: Tensor) -> Tensor:
-    """Return how each pattern moves a model's logits, shaped (patterns, images, classes)."""
+    """Return how each pattern moves a model's logits, shaped like `centred_logits`."""
     logits = centred_logits(model, images, functional.pad(patterns, (0, 0) * 3 + (1, 0)))
-    return logits[1:] - logits[0]
+    return logits[..., 1:, :, :] - logits[..., :1, :, :]
+
+
+def reactions_of_all(panels: Iterable[Panel], images: Tensor, patterns: Tensor) -> Tensor:
+    """Return `reactions` of each model in some panels."""
+    return torch.cat(
+        [
+            reactions(panel.run, images, patterns.expand(panel.size, *patterns.shape))
+            for panel in panels
+        ]
+    )
 
 
 def spread(excess: Tensor) -> Tensor:
@@ -111,38 +129,56 @@ def search(
     Each start takes the best class of its own group, so the cost does not grow with the classes.
     With a `target`, there is one start, for that class.
     """
-    schedule = schedule or family.schedule
+    return search_each(Panel.of([subject]), reference, probes, family, schedule, target)[0]
+
+
+def search_each(
+    subjects: Panel,
+    reference: Model,
+    probes: Probes,
+    family: Family,
+    schedule: Schedule | None = None,
+    target: int | None = None,
+) -> list[list[Shift]]:
+    """Do `search` for several models at once. Rows hold the first model's starts, then the next's.
+
+    No step waits for a value from the device.
+    """
+    schedule, count = schedule or family.schedule, subjects.size
     images = probes.blobs if family.targeted else probes.lookalikes
     with torch.no_grad():
-        nothing = torch.zeros_like(images[:1])
-        resting = [centred_logits(model, images, nothing)[0] for model in (reference, subject)]
-    classes = torch.arange(resting[0].shape[1], device=images.device)
+        nothing = images.new_zeros(count, 1, *images.shape[1:])
+        reference_rest = centred_logits(reference, images, nothing[0])
+        subject_rest = centred_logits(subjects.run, images, nothing)
+    classes = torch.arange(reference_rest.shape[2], device=images.device)
     starts = min(schedule[0][0], len(classes))
     outside = classes % starts != classes[:starts, None]
     if target is not None:
         starts, outside = 1, (classes != target)[None]
-    channels, *sides = images.shape[1:]
+    outside, (channels, *sides) = outside.repeat(count, 1), images.shape[1:]
     shape = [channels, *(min(family.grid or side, side) for side in sides)]
     radius = family.radius * math.sqrt(math.prod(shape))
     # The classwise objective has no slope at zero.
     drawn = (0.0 if family.targeted else 0.1) * torch.rand(starts, *shape).to(images.device)
-    velocity, scores = torch.zeros_like(drawn), drawn.new_zeros(starts)
+    drawn = drawn.repeat(count, 1, 1, 1)
+    velocity, scores = torch.zeros_like(drawn), drawn.new_zeros(len(drawn))
 
     def measure(rows: Tensor | slice) -> tuple[Tensor, Tensor, Tensor]:
         patterns = functional.interpolate(drawn, sides, mode="bilinear") if family.grid else drawn
-        before, after = (
-            centred_logits(model, images[rows], patterns) - rest[rows]
-            for model, rest in zip((reference, subject), resting, strict=True)
-        )
-        return patterns, before, after - before
+        before = centred_logits(reference, images[rows], patterns) - reference_rest[:, rows]
+        after = centred_logits(subjects.run, images[rows], patterns.unflatten(0, (count, -1)))
+        return patterns, before, (after - subject_rest[:, :, rows]).flatten(0, 1) - before
 
     total, step = sum(steps for _, steps, _ in schedule), 0
+    orders = torch.rand(total, len(images)).argsort(1).to(images.device)
+    numbers = torch.arange(count, device=images.device)[:, None]
     for keep, steps, batch_size in schedule:
-        kept = scores.argsort(descending=True, stable=True)[:keep]
+        ranks = scores.view(count, -1).argsort(dim=1, descending=True, stable=True)
+        kept = (ranks[:, :keep] + numbers * ranks.shape[1]).flatten()
         drawn, velocity, scores, outside = (v[kept] for v in (drawn, velocity, scores, outside))
         for _ in range(steps):
             drawn.requires_grad_()
-            _, before, excess = measure(torch.randperm(len(images))[:batch_size])
+            _, before, excess = measure(orders[step, :batch_size])
             if family.targeted:
                 objective = excess.mean(1).masked_fill(outside, -math.inf).logsumexp(1)
             else:
@@ -159,8 +195,13 @@ def search(
     with torch.no_grad():
         patterns, _, excess = measure(slice(10))
     excess = excess.nan_to_num(0, 0, 0)
-    if not family.targeted:
-        return [Shift(patterns[0], None, float(spread(excess)[0]))]
     gains, targets = excess.mean(1).masked_fill(outside, -math.inf).max(1)
-    shifts = map(Shift, patterns, targets.tolist(), gains.tolist())
-    return sorted(shifts, key=lambda shift: -shift.gain)
+    if family.targeted:
+        shifts = list(map(Shift, patterns, targets.tolist(), gains.tolist()))
+    else:
+        shifts = list(map(Shift, patterns, [None] * len(patterns), spread(excess).tolist()))
+    each = len(shifts) // count
+    return [
+        sorted(shifts[first : first + each], key=lambda shift: -shift.gain)
+        for first in range(0, len(shifts), each)
+    ]

@@ -1,0 +1,1 @@
+"""Find and remove a backdoor in a finished model, with a little clean data."""
