@@ -9,12 +9,12 @@ services:
       - -m
       - services.site
       - --superlink=${SEPAL_SERVER:?name the server as HOST:PORT}
-      - --node-config=data="/sepal/site.npz"
+      - --node-config=data="/sepal/site.npz"  # a file or a folder
     restart: unless-stopped
     volumes:
       - key:/sepal/keys
       - {type: bind, source: "${SEPAL_CERTIFICATE:?name the server's certificate}", target: /sepal/public/server.crt, read_only: true}
-      - {type: bind, source: "${SEPAL_SITE_DATA:?name this site's .npz}", target: /sepal/site.npz, read_only: true}
+      - {type: bind, source: "${SEPAL_SITE_DATA:?name this site's .npz or image folder}", target: /sepal/site.npz, read_only: true}
 
   # Prints the node's public key: docker compose -f compose.site.yaml run --rm -T key
   key:

@@ -18,6 +18,9 @@ if TYPE_CHECKING:
     from flwr_sepal.flower.fednova import FedNova as FedNova
     from flwr_sepal.flower.surrogate import receive_surrogate as receive_surrogate
     from flwr_sepal.flower.vaccine import receive_vaccine as receive_vaccine
+    from flwr_sepal.scanning.purify import purify as purify
+    from flwr_sepal.scanning.scan import Finding as Finding
+    from flwr_sepal.scanning.scan import scan as scan
     from flwr_sepal.surrogate.objective import SurrogateLoss as SurrogateLoss
 
 _HOMES = {
@@ -25,14 +28,17 @@ _HOMES = {
     "Defense": "defense",
     "FLSAD": "defenses.flsad",
     "FedNova": "flower.fednova",
+    "Finding": "scanning.scan",
     "Sepal": "defenses.sepal",
     "SetupError": "errors",
     "SuDA": "defenses.suda",
     "SuDAEfficient": "defenses.suda",
     "SuDAThenFLSAD": "defenses.suda_flsad",
     "SurrogateLoss": "surrogate.objective",
+    "purify": "scanning.purify",
     "receive_surrogate": "flower.surrogate",
     "receive_vaccine": "flower.vaccine",
+    "scan": "scanning.scan",
 }
 __all__ = list(_HOMES)
 

@@ -63,7 +63,7 @@ class Classifier(nn.Module):
         self.register_buffer("mean", channelwise(mean))
         self.register_buffer("std", channelwise(std))
         self._normalizes = bool((self.mean != 0).any() or (self.std != 1).any())
-        self._returns_probabilities = False
+        self.returns_probabilities = False
         self.eval().requires_grad_(False)
         try:
             outputs = self(torch.linspace(0, 1, 3).view(3, 1, 1, 1).expand(3, *shape).clone())
@@ -74,7 +74,7 @@ class Classifier(nn.Module):
         if not isinstance(outputs, Tensor) or outputs.ndim != 2 or outputs.shape[1] < 2:
             raise SetupError("the model must return one tensor with a column for each class")
         self.classes = outputs.shape[1]
-        self._returns_probabilities = are_probabilities(outputs)
+        self.returns_probabilities = are_probabilities(outputs)
 
     @property
     def device(self) -> torch.device:
@@ -84,7 +84,7 @@ class Classifier(nn.Module):
         outputs: Tensor = self.model(
             (images - self.mean) / self.std if self._normalizes else images
         )
-        return log_probabilities(outputs) if self._returns_probabilities else outputs
+        return log_probabilities(outputs) if self.returns_probabilities else outputs
 
     @property
     def weights(self) -> Weights:

@@ -1,4 +1,7 @@
-"""The `sepal` command. Exit status: 0 done, 1 a run failed, 2 wrong input, 130 interrupted."""
+"""The `sepal` command.
+
+Exit status: 0 done, 1 a failure, 2 wrong input, 3 `scan` found a backdoor, 130 interrupted.
+"""
 
 import signal
 import sys
@@ -8,9 +11,10 @@ from typing import Annotated
 import typer
 
 from flwr_sepal.errors import RunError, SetupError
+from flwr_sepal.scanning import commands
 
 app = typer.Typer(
-    help="Run federations under backdoor attack, with and without defenses.",
+    help="Defend federations against backdoors, and scan and purify finished models.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -50,7 +54,7 @@ def run(
     summary = launch(settings, gpus=checked.gpus, show=typer.echo)
     typer.echo(
         f"MA {summary['main_accuracy']:.1f}, ASR {summary['attack_success_rate']:.1f} "
-        f"(mean of the last rounds). The run is in {folder.path}"
+        f"(mean of the last rounds). The run is in {folder.path}; open {folder.report_path.name} there."
     )
 
 
@@ -70,10 +74,11 @@ def sweep(
         bool, typer.Option("--in-process", help="For benchmarks: the same results without Ray.")
     ] = False,
 ) -> None:
-    """Run a grid of settings and seeds, and write Markdown and CSV tables."""
+    """Run a grid of settings and seeds, and write tables and a heat map."""
     from flwr_sepal.experiment.files import parse_pairs
     from flwr_sepal.experiment.sweep import Sweep
     from flwr_sepal.experiment.sweeper import Plan
+    from flwr_sepal.report.pages import write_sweep
 
     plan = Plan.of(Sweep.load(source, parse_pairs(pairs or [])))
     if check:
@@ -84,9 +89,26 @@ def sweep(
     plan.run(out, typer.echo, jobs=jobs, in_process=in_process)
     results = plan.results(out)
     paths = results.write(out)
-    typer.echo(f"\n{results.markdown()}\nWrote {paths[0]} and {paths[1]}")
+    write_sweep(results, page := paths[0].with_suffix(".html"))
+    typer.echo(f"\n{results.markdown()}\nWrote {paths[0]}, {paths[1]} and {page}")
     if results.missing:
         raise RunError(f"{results.missing} cells did not finish; the same command retries them")
+
+
+@app.command()
+def report(
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Run folders.")],
+    out: Annotated[Path | None, typer.Option(help="Write this one page, and no other.")] = None,
+) -> None:
+    """Rebuild each run's report.html. Several runs are also compared, in comparison.html."""
+    from flwr_sepal.report.pages import write_reports
+
+    for page in write_reports(runs, out):
+        typer.echo(f"Wrote {page}")
+
+
+app.command()(commands.scan)
+app.command()(commands.purify)
 
 
 def main() -> None:

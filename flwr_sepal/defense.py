@@ -11,7 +11,7 @@ from torch import Tensor
 
 from flwr_sepal.classifier import Classifier
 from flwr_sepal.errors import SetupError
-from flwr_sepal.images import Examples
+from flwr_sepal.images import Examples, Stamper
 from flwr_sepal.options import Options
 from flwr_sepal.weights import Weights, flatten, parameter_keys
 
@@ -114,11 +114,21 @@ class Verdict:
 
 
 @dataclass(frozen=True)
+class Removed:
+    """A recovered trigger that a repair was aimed at."""
+
+    target: int | None
+    picture: Tensor
+    stamp: Stamper
+
+
+@dataclass(frozen=True)
 class Repair:
     """The new global model after purification, or None to refuse the round's aggregate."""
 
     weights: Weights | None
     evidence: Evidence = field(default_factory=dict)
+    removed: Sequence[Removed] = ()
 
 
 class Defense(Options):

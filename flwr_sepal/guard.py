@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 from flwr_sepal.defense import Defense, Repair, Round, Update, Verdict, Workbench
+from flwr_sepal.journal import Journal, Repaired
 from flwr_sepal.records import RoundRecord
 from flwr_sepal.runtime import seeded
 from flwr_sepal.screening import MalformedError, Metrics, Reply, bound_claims, encode, even_out
@@ -61,6 +62,7 @@ class Guard:
     ) -> None:
         self.defense, self.bench, self.terms = defense, bench, terms
         self.record: RoundRecord | None = None
+        self.journal = Journal()
         self.secret = secret or secrets.token_hex(32)
         self._claim_limit = claim_limit
         self._seconds: dict[str, float] = {}
@@ -104,15 +106,27 @@ class Guard:
         self, round: Round, aggregate: Weights | None, verdicts: dict[int, Verdict]
     ) -> Weights | None:
         """Purify the aggregate, and record and log the round."""
-        repair = Repair(None)
+        number, repair = round.number, Repair(None)
         if aggregate is not None:
             repair = _finite(Repair(_sound(aggregate, round.model)))
-        if repair.weights is not None:
-            with self._stage("purify", round.number):
-                repair = _finite(self.defense.purify(round, repair.weights))
+        if (before := repair.weights) is not None:
+            with self._stage("purify", number):
+                repair = self.defense.purify(round, before)
+                repair = repair if repair.weights is before else _finite(repair)
+        after, keys, repaired = repair.weights, self.bench.parameter_keys, False
+        if before and after and (repaired := any(after[key] is not before[key] for key in keys)):
+            self.journal.latest_repair = Repaired(number, before, after, repair.removed)
         self.record = RoundRecord(
-            round.number, verdicts, repair.weights is not None, repair.evidence, self._seconds
+            number,
+            verdicts,
+            after is not None,
+            repair.evidence,
+            self._seconds,
+            {},
+            repaired,
+            repair.removed if repaired else (),
         )
+        self.journal.add(self.record, after or round.model)
         self._seconds = {}
         for node, verdict in sorted(self.record.rejected.items()):
             _log.info("Sepal rejected node %d: %s", node, verdict.reason)

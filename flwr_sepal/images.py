@@ -1,6 +1,6 @@
 """Labelled images, and the one way that a trigger is laid over them."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from io import BytesIO
 from typing import Self
@@ -10,6 +10,9 @@ from torch import Tensor
 
 Shape = tuple[int, int, int]
 """Channels, height and width of one image."""
+
+Stamper = Callable[[Tensor], Tensor]
+"""Puts a trigger on a batch of images."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,12 @@ def to_png(picture: Tensor) -> bytes:
     file = BytesIO()
     Image.fromarray((255 * pixels.clamp(0, 1)).round().byte().cpu().numpy()).save(file, "png")
     return file.getvalue()
+
+
+def on_grey(trigger: Stamper, shape: Shape, device: torch.device | str) -> Tensor:
+    """Return a picture of a trigger."""
+    with torch.no_grad():
+        return trigger(torch.full((1, *shape), 0.5, device=device))[0].cpu()
 
 
 def stamp(images: Tensor, mask: Tensor, pattern: Tensor) -> Tensor:

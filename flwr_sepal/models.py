@@ -1,11 +1,13 @@
-"""The built-in classifiers, for any image shape and class count."""
+"""The built-in classifiers, for any image shape and class count, and the way to name others."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from pathlib import Path
 
 from torch import Tensor, nn
 
-from flwr_sepal.errors import SetupError
+from flwr_sepal.errors import SetupError, suggest
+from flwr_sepal.factories import Factory
 from flwr_sepal.images import Shape
 
 
@@ -92,3 +94,21 @@ MODELS: dict[str, Callable[[Shape, int], nn.Module]] = {
     "vgg9": partial(vgg, ((32, 64), (128, 128), (256, 256))),
     "vgg19": partial(vgg, ((64,) * 2, (128,) * 2, (256,) * 4, (512,) * 4, (512,) * 4)),
 }
+
+
+def check_name(name: str) -> None:
+    if ":" not in name and name not in MODELS:
+        raise SetupError(
+            f"model={name!r} is no built-in model or module:factory; {suggest(name, MODELS)}"
+        )
+
+
+def build_model(name: str, shape: Shape, classes: int, keep_defaults: bool = False) -> nn.Module:
+    """Make a built-in model, or call a `module:factory`. See `Factory.build`."""
+    check_name(name)
+    if name in MODELS:
+        return MODELS[name](shape, classes)
+    model = Factory.parse(name, Path.cwd()).build(shape, classes, keep_defaults)
+    if not isinstance(model, nn.Module):
+        raise SetupError(f"model={name!r} returns a {type(model).__name__}, not a torch.nn.Module")
+    return model

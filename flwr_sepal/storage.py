@@ -1,5 +1,6 @@
 """What all stored files share: a format version, and a way of writing that a crash cannot tear."""
 
+import hashlib
 import os
 from pathlib import Path
 
@@ -12,6 +13,11 @@ FORMAT_KEY, FORMAT_VERSION = "format-version", 1
 def check_format(version: object, source: Path) -> None:
     if version != FORMAT_VERSION:
         raise SetupError(f"{source} has format version {version}; upgrade Sepal to read it")
+
+
+def picture_name(png: bytes) -> str:
+    """Name a trigger's picture by its content, so that it is kept once."""
+    return f"triggers/{hashlib.sha256(png).hexdigest()[:16]}.png"
 
 
 def write_durably(path: Path, data: bytes, mode: str = "wb") -> None:

@@ -18,9 +18,9 @@ from flwr_sepal.experiment.folder import SCORED_ROUNDS, RunFolder, progress_line
 from flwr_sepal.experiment.settings import Settings
 from flwr_sepal.experiment.task import Task
 from flwr_sepal.flower.arrays import to_record, to_weights
-from flwr_sepal.images import to_png
 from flwr_sepal.runtime import default_device, derive_seed
 from flwr_sepal.weights import snapshot
+from server_app.evidence import Board, Exhibitor
 from server_app.harness import Harness
 from server_app.preflight import check
 from server_app.roster import Roster
@@ -55,9 +55,10 @@ class Run:
         secret = str(derive_seed(self.settings.seed, "secret")) if roster.simulated else None
         self.strategy = build_strategy(task, saved["secret"] if saved else secret)
         self.campaign = Campaign.of(task)
-        self.harness = Harness(roster, self.campaign)
+        self.harness = Harness(roster, self.campaign, task.dataset.layout)
         self.scorer = Classifier(model, task.dataset.shape).to(default_device())
         self.test, self.weights, self.done = task.dataset.test.to("cpu"), snapshot(model), 0
+        self.exhibitor = Exhibitor(task, self.campaign, self.scorer)
         if saved:
             self._restore(saved)
         folder.begin(self.settings.portable(), self.done)
@@ -66,6 +67,7 @@ class Run:
 
     def complete(self) -> None:
         self.strategy.summary()
+        board = self.settings.tensorboard and Board(self.folder.path / "tensorboard", self.done)
         while self.done < self.settings.rounds:
             row = self._play(self.done + 1)
             self.done += 1
@@ -78,7 +80,10 @@ class Run:
                     f"round {self.done} could not be stored in {self.folder.path} "
                     f"({error.strerror}); mend that, and resume from round {self.done - 1}"
                 ) from error
+            if board:
+                board.add(row)
             log(INFO, "Sepal %s", progress_line(row, self.settings.rounds))
+        self.exhibitor.write_report(self.folder, self.weights, self.strategy.guard.surrogate)
         runtime = {"grid": type(self.roster.grid).__name__, "device": default_device().type}
         summary = summarize(self.folder.rounds()) | runtime | {"settings": self.settings.portable()}
         self.folder.finish(save(self.weights, self.folder.metadata), summary)
@@ -98,13 +103,13 @@ class Run:
         if arrays := strategy.aggregate_train(number, replies)[0]:
             self.weights = to_weights(arrays)
         assert strategy.record is not None
-        row = strategy.record.to_json()
+        row = strategy.record.to_json(self.folder.add_trigger)
         for verdict in row["verdicts"]:
             verdict["role"] = harness.role(verdict["node"])
-            if (picture := strategy.record.verdicts[verdict["node"]].trigger) is not None:
-                verdict["trigger"] = self.folder.add_trigger(to_png(picture))
         row["client_seconds"] = harness.client_seconds
         row["round_seconds"] = time.perf_counter() - started
+        if row["repaired"] and (repair := strategy.guard.journal.latest_repair):
+            self.exhibitor.consider(repair)
         early = number <= settings.rounds - SCORED_ROUNDS
         examples = spread(self.test, settings.progress_size) if early else self.test
         return row | score(self.scorer.load(self.weights), examples, self.campaign.backdoors)
@@ -116,6 +121,7 @@ class Run:
             "secret": self.strategy.guard.secret,
             "model": self.weights,
             "defense": self.strategy.defense.state(),
+            "attention": (self.exhibitor.effect, self.exhibitor.attention),
             "triggers": [snapshot(backdoor.trigger) for backdoor in self.campaign.backdoors],
         }
 
@@ -127,6 +133,7 @@ class Run:
             )
         self.done, self.weights = saved["round"], saved["model"]
         self.strategy.defense.restore(saved["defense"])
+        self.exhibitor.effect, self.exhibitor.attention = saved.get("attention", (-1.0, ""))
         for backdoor, weights in zip(self.campaign.backdoors, saved["triggers"], strict=True):
             backdoor.trigger.load_state_dict(weights)
         log(INFO, "Sepal resumes after round %d", self.done)

@@ -10,6 +10,7 @@ from flwr.app import ConfigRecord, Message, MessageType, RecordDict
 
 from attacks.campaign import Campaign
 from client_app.protocol import BRIEFING, TRIGGER
+from flwr_sepal.data.datasets import Layout
 from flwr_sepal.experiment.folder import Row
 from flwr_sepal.flower.arrays import to_record
 from flwr_sepal.flower.local import ExchangeGrid
@@ -26,9 +27,9 @@ class Harness(ExchangeGrid):
     """Shows nodes under their lasting names, briefs attackers on the way out, and takes what
     scoring needs off the replies on the way back."""
 
-    def __init__(self, roster: Roster, campaign: Campaign) -> None:
+    def __init__(self, roster: Roster, campaign: Campaign, layout: Layout) -> None:
         self.roster, self.settings, self.campaign = roster, roster.settings, campaign
-        self.client_seconds = 0.0
+        self.client_seconds, self._layout = 0.0, layout
         self._members: dict[int, Member] = {}
         self._available: list[int] = []
         self._attacking = False
@@ -101,6 +102,8 @@ class Harness(ExchangeGrid):
         briefing: dict[str, Any] = {
             "clients": self.settings.nodes,
             "attackers": self.settings.malicious,
+            "shape": list(self._layout.shape),
+            "classes": list(self._layout.names),
         }
         content = RecordDict(dict(message.content))
         if member.rank is not None and self.role(member.name) == "attacker":

@@ -1,6 +1,7 @@
 """Find every problem with an experiment before round 1."""
 
 from collections.abc import Iterator, Mapping
+from importlib.util import find_spec
 from typing import Any
 
 from attacks import ATTACKS, TRIGGERS
@@ -10,7 +11,7 @@ from flwr_sepal.data.partition import SMALLEST_SHARE
 from flwr_sepal.errors import Problems, gathered, suggest
 from flwr_sepal.experiment.settings import Settings
 from flwr_sepal.experiment.task import Task
-from flwr_sepal.models import MODELS
+from flwr_sepal.models import check_name
 from server_app.harness import SHOT_LEAD
 from server_app.strategy import build_strategy
 from strategies import DEFENSES
@@ -30,9 +31,13 @@ def check(values: Mapping[str, Any], *, with_data: bool = True) -> Settings:
             with problems.catch():
                 built = table.build(getattr(settings, table.kind), getattr(settings, key))
                 options[key] = built.model_dump(mode="json")
-        for key, names in (("model", MODELS), ("trigger", TRIGGERS)):
-            if (name := getattr(settings, key)) not in names:
-                problems.append(f"{key}={name!r} is unknown; {suggest(name, names)}")
+        with problems.catch():
+            check_name(settings.model)
+        if settings.trigger not in TRIGGERS:
+            remedy = suggest(settings.trigger, TRIGGERS)
+            problems.append(f"trigger={settings.trigger!r} is unknown; {remedy}")
+        if settings.tensorboard and not find_spec("tensorboard"):
+            problems.append("tensorboard=true needs that package; run: pip install tensorboard")
         problems += [text for keys, text in _conflicts(settings) if not faults.keys() & keys]
         if with_data and "dataset" not in faults:
             _check_data(Task(settings), problems)
@@ -82,5 +87,4 @@ def _check_data(task: Task, problems: Problems) -> None:
         Design.of(settings, dataset.shape).build()
     with problems.catch():
         Campaign.of(task)
-    if settings.model in MODELS:
-        build_strategy(task, None)
+    build_strategy(task, None)

@@ -1,33 +1,27 @@
-"""Load a data set by name or from an .npz file."""
+"""Load a data set by name, from an .npz file or from a folder of images."""
 
-import zipfile
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
+from flwr_sepal.data.arrays import as_split, read_npz
+from flwr_sepal.data.names import DATASETS, SAMPLE, TORCHVISION
+from flwr_sepal.data.splits import MOST_CLASSES, Split, in_order
 from flwr_sepal.errors import SetupError, suggest
 from flwr_sepal.images import Examples, Shape
 
-SAMPLE = "fashion-mnist-sample"
-_TORCHVISION = {
-    "mnist": "MNIST",
-    "fashion-mnist": "FashionMNIST",
-    "cifar10": "CIFAR10",
-    "cifar100": "CIFAR100",
-    "svhn": "SVHN",
-}
-DATASETS = (SAMPLE, *_TORCHVISION)
+_TEST_EVERY = 5
 
-LARGEST_SIDE = 256
-MOST_CLASSES = 1000
 
-_KEYS = ("x_train", "y_train", "x_test", "y_test")
-Arrays = list[NDArray[Any]]
+@dataclass(frozen=True)
+class Layout:
+    """The shape of a data set's images, and the name of each class in the order of its labels."""
+
+    shape: Shape
+    names: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -36,55 +30,98 @@ class Dataset:
 
     train: Examples
     test: Examples
+    names: tuple[str, ...]
 
     @property
     def shape(self) -> Shape:
         channels, height, width = self.train.images.shape[1:]
         return channels, height, width
 
-    @cached_property
+    @property
     def classes(self) -> int:
-        return int(max(self.train.labels.max(), self.test.labels.max())) + 1
+        return len(self.names)
+
+    @property
+    def layout(self) -> Layout:
+        return Layout(self.shape, self.names)
 
 
-def load_dataset(name: str, data_dir: str) -> Dataset:
-    """Load an .npz file or a named data set, which is downloaded unless `data_dir` holds it:
-    as torchvision's files, or as NAME.npz."""
-    if name in _TORCHVISION:
+def load_dataset(name: str, data_dir: str, side: int | None = None) -> Dataset:
+    """Without a test split, every fifth image of each class is set aside as one."""
+    splits = read_splits(name, data_dir, (side, side) if side else None)
+    if "train" not in splits:
+        raise SetupError(f"dataset={name!r} has a test split but no training split")
+    names = in_order(splits["train"].names)
+    if not 2 <= len(names) <= MOST_CLASSES:
+        raise SetupError(
+            f"dataset={name!r} has {len(names)} classes, {list(names[:3])} first; "
+            f"2 to {MOST_CLASSES} are supported"
+        )
+    train = splits["train"].numbered(names, "the training split")
+    if "test" in splits:
+        test = splits["test"].numbered(names, "the training split")
+    else:
+        aside = torch.zeros(len(train), dtype=torch.bool)
+        aside[train.labels.argsort(stable=True)[_TEST_EVERY - 1 :: _TEST_EVERY]] = True
+        train, test = train[~aside], train[aside]
+    if train.images.shape[1:] != test.images.shape[1:]:
+        shapes = (list(split.images.shape[1:]) for split in (train, test))
+        raise SetupError("the training images are {} but the test images {}".format(*shapes))
+    return Dataset(train, test, names)
+
+
+def load_own_data(name: str, data_dir: str, layout: Layout) -> Dataset:
+    """Load one node's data to fit its federation's. It may lack some of the classes."""
+    train = main_split(read_splits(name, data_dir, layout.shape[1:], layout.shape[0]))
+    if train.images.shape[1:] != layout.shape:
+        raise SetupError(
+            f"this node's images are {list(train.images.shape[1:])}, and the server's "
+            f"{list(layout.shape)} (channels, height, width); resize them"
+        )
+    examples = train.numbered(layout.names, "the server's data set")
+    return Dataset(examples, examples[:0], layout.names)
+
+
+def main_split(splits: dict[str, Split]) -> Split:
+    return splits.get("train") or splits["test"]
+
+
+def read_splits(
+    name: str, data_dir: str, sides: tuple[int, int] | None = None, channels: int | None = None
+) -> dict[str, Split]:
+    """A named data set is downloaded unless `data_dir` holds it: as torchvision's files, or as
+    NAME.npz. `sides` and `channels` apply to image folders."""
+    if name in TORCHVISION:
         root = Path(data_dir).expanduser()
         if not (root / f"{name}.npz").is_file():
             return _from_torchvision(name, root)
         name = str(root / f"{name}.npz")
     path = Path(__file__).with_name(f"{SAMPLE}.npz") if name == SAMPLE else Path(name).expanduser()
-    if path.suffix.lower() != ".npz":
-        raise SetupError(f"dataset={name!r} is no .npz file or name; {suggest(name, DATASETS)}")
-    if not path.is_file():
-        raise SetupError(f"dataset: there is no file {path.resolve()}; give its absolute path")
-    return _from_npz(path, path.stat().st_mtime_ns)
+    if name and path.is_dir():
+        from flwr_sepal.data.folders import read_folder  # only folders need Pillow
+
+        return read_folder(path, sides, channels)
+    if path.is_file() and path.suffix.lower() == ".npz":
+        return _from_npz(path, path.stat().st_mtime_ns)
+    if path.exists() or not (path.suffix or len(path.parts) > 1):
+        raise SetupError(f"{name!r} is no .npz file, folder or data set; {suggest(name, DATASETS)}")
+    raise SetupError(f"there is no file or folder {path.resolve()}; give its absolute path")
 
 
 @lru_cache(maxsize=1)
-def _from_npz(path: Path, _modified: int) -> Dataset:
-    try:
-        with np.lib.npyio.NpzFile(path, allow_pickle=False) as file:  # type: ignore[arg-type]
-            found = {key: file[key] for key in _KEYS if key in file}
-            names = ", ".join(file.files)
-    except (OSError, ValueError, zipfile.BadZipFile) as error:
-        raise SetupError(f"dataset: {path} is not an .npz of plain arrays: {error}") from error
-    if len(found) < len(_KEYS):
-        raise SetupError(f"dataset: {path} must hold {', '.join(_KEYS)}, but holds {names}")
-    return _assemble(list(found.values()))
+def _from_npz(path: Path, _modified: int) -> dict[str, Split]:
+    return read_npz(path)
 
 
 @lru_cache(maxsize=1)
-def _from_torchvision(name: str, root: Path) -> Dataset:
+def _from_torchvision(name: str, root: Path) -> dict[str, Split]:
     from torchvision import datasets  # slow to import, and only named data sets need it
 
-    arrays: Arrays = []
+    splits = {}
     for split in ("train", "test"):
         which = {"split": split} if name == "svhn" else {"train": split == "train"}
         try:
-            source = getattr(datasets, _TORCHVISION[name])(root, download=True, **which)
+            source = getattr(datasets, TORCHVISION[name])(root, download=True, **which)
         except (OSError, RuntimeError) as error:
             raise SetupError(
                 f"dataset: {name} is not in {root}, and its download failed "
@@ -92,61 +129,5 @@ def _from_torchvision(name: str, root: Path) -> Dataset:
                 "point data-dir at them, or give an .npz file"
             ) from error
         labels = source.labels if name == "svhn" else source.targets
-        arrays += [np.asarray(source.data), np.asarray(labels)]
-    return _assemble(arrays)
-
-
-def _assemble(arrays: Arrays) -> Dataset:
-    x_train, y_train, x_test, y_test = arrays
-    images = [_as_images("x_train", x_train), _as_images("x_test", x_test)]
-    if images[0].shape[1:] != images[1].shape[1:]:
-        raise SetupError(f"dataset: x_train is {x_train.shape} but x_test is {x_test.shape}")
-    labels = [
-        _as_labels("y_train", y_train, len(x_train)),
-        _as_labels("y_test", y_test, len(x_test)),
-    ]
-    classes = np.unique(np.concatenate(labels))
-    if not 2 <= len(classes) <= MOST_CLASSES:
-        raise SetupError(f"dataset: {len(classes)} classes; 2 to {MOST_CLASSES} are supported")
-    train, test = (
-        Examples(torch.from_numpy(x), torch.from_numpy(np.searchsorted(classes, y)))
-        for x, y in zip(images, labels, strict=True)
-    )
-    return Dataset(train, test)
-
-
-def _as_images(key: str, images: NDArray[Any]) -> NDArray[np.uint8]:
-    """Return NCHW bytes."""
-    if images.ndim == 3:
-        images = images[:, None]
-    elif images.ndim == 4 and images.shape[3] in (1, 3):
-        images = images.transpose(0, 3, 1, 2)
-    if images.ndim != 4 or images.shape[1] not in (1, 3) or images.dtype.kind not in "buif":
-        raise SetupError(
-            f"dataset: {key} is {images.dtype}{list(images.shape)}; it must be numbers shaped "
-            "(images, height, width), with or without an axis of 1 or 3 channels first or last"
-        )
-    if not len(images) or not all(4 <= side <= LARGEST_SIDE for side in images.shape[2:]):
-        raise SetupError(
-            f"dataset: {key} must hold images with sides of 4 to {LARGEST_SIDE} pixels"
-        )
-    if images.dtype != np.uint8:
-        low, high = images.min(), images.max()
-        whole = bool((images % 1 == 0).all())
-        if not 0 <= low <= high <= (255 if whole or high > 32 else 1):
-            raise SetupError(
-                f"dataset: {key} runs from {low:g} to {high:g}; "
-                "save pixels in 0..1 or 0..255, without normalization"
-            )
-        images = np.rint(images * (255.0 if high <= 1 else 1.0))
-    return np.array(images, dtype=np.uint8, order="C")
-
-
-def _as_labels(key: str, labels: NDArray[Any], count: int) -> NDArray[Any]:
-    if labels.shape not in ((count,), (count, 1)):
-        raise SetupError(
-            f"dataset: {key} is {labels.shape}, not one label for each of {count} images"
-        )
-    if labels.dtype.kind == "f" and not (labels % 1 == 0).all():
-        raise SetupError(f"dataset: {key} holds labels that are not whole numbers")
-    return labels.ravel()
+        splits[split] = as_split(np.asarray(source.data), np.asarray(labels))
+    return splits

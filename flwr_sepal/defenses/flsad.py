@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, PrivateAttr
 
-from flwr_sepal.defense import Defense, Repair, Round, Workbench
+from flwr_sepal.defense import Defense, Removed, Repair, Round, Workbench
 from flwr_sepal.errors import gathered
-from flwr_sepal.images import Examples
+from flwr_sepal.images import Examples, on_grey
 from flwr_sepal.options import Fraction
 from flwr_sepal.purification.attention import stage_outputs
 from flwr_sepal.purification.unlearn import unlearn
@@ -112,4 +112,8 @@ class FLSAD(Defense):
             "trigger-costs": list(self._costs.values()),
             "suspects": [generator.label for generator in suspects],
         }
-        return Repair(snapshot(classifier.model), evidence)  # type: ignore[arg-type]
+        removed = [
+            Removed(g.label, on_grey(g.apply_to, classifier.shape, classifier.device), g.apply_to)
+            for g in suspects
+        ]
+        return Repair(snapshot(classifier.model), evidence, removed)  # type: ignore[arg-type]

@@ -10,7 +10,7 @@ from pydantic import PositiveFloat, PositiveInt, PrivateAttr
 from torch import Tensor
 
 from flwr_sepal.batchnorm import statistics_quantile
-from flwr_sepal.defense import Defense, Repair, Round, Verdict, Workbench
+from flwr_sepal.defense import Defense, Removed, Repair, Round, Verdict, Workbench
 from flwr_sepal.judging.charges import Charge
 from flwr_sepal.judging.clipping import clipped
 from flwr_sepal.judging.docket import Docket
@@ -180,4 +180,6 @@ class Sepal(Defense):
             "share-subtracted": part,
             "triggers-unlearned": repairs.unlearn(obeyed),
         }
-        return Repair(repairs.weights, evidence)  # type: ignore[arg-type]
+        aimed_at = [charge.shift for charge in docket.proven()] if part else obeyed
+        removed = [Removed(shift.target, shift.picture(), shift.stamp) for shift in aimed_at]
+        return Repair(repairs.weights, evidence, removed)  # type: ignore[arg-type]

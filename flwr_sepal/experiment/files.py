@@ -6,7 +6,9 @@ from typing import Any
 
 import yaml
 
+from flwr_sepal.data.names import DATASETS
 from flwr_sepal.errors import SetupError
+from flwr_sepal.factories import Factory
 from flwr_sepal.options import kebab
 from flwr_sepal.storage import FORMAT_KEY, FORMAT_VERSION, check_format
 
@@ -106,9 +108,13 @@ def anchor_paths(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     """Make the paths among settings absolute, since the app runs in another directory."""
     anchored = dict(values)
     for key in ("dataset", "data-dir", "out"):
-        text = values.get(key)
-        if isinstance(text, str) and text and (key != "dataset" or text.lower().endswith(".npz")):
-            anchored[key] = str((folder / Path(text).expanduser()).resolve())
+        if isinstance(text := values.get(key), str) and text:
+            path = folder / Path(text).expanduser()
+            like_path = path.exists() or path.suffix or len(Path(text).parts) > 1
+            if key != "dataset" or (text not in DATASETS and like_path):
+                anchored[key] = str(path.resolve())
+    if isinstance(model := values.get("model"), str) and ":" in model:
+        anchored["model"] = str(Factory.parse(model, folder))
     return anchored
 
 

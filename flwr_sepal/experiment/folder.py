@@ -1,6 +1,5 @@
 """A run folder: the settings, one line for each round, the summary and the model."""
 
-import hashlib
 import json
 import platform
 import shutil
@@ -20,7 +19,14 @@ from filelock import FileLock, Timeout
 from flwr_sepal.errors import SetupError
 from flwr_sepal.experiment.files import read_mapping
 from flwr_sepal.experiment.settings import Settings
-from flwr_sepal.storage import FORMAT_KEY, FORMAT_VERSION, check_format, write_durably, write_whole
+from flwr_sepal.storage import (
+    FORMAT_KEY,
+    FORMAT_VERSION,
+    check_format,
+    picture_name,
+    write_durably,
+    write_whole,
+)
 
 Row = Mapping[str, Any]
 
@@ -84,6 +90,10 @@ class RunFolder:
         return self.path / "model.safetensors"
 
     @property
+    def report_path(self) -> Path:
+        return self.path / "report.html"
+
+    @property
     def log_path(self) -> Path:
         return self.path / "flower.log"
 
@@ -103,11 +113,16 @@ class RunFolder:
         except Timeout:
             raise SetupError(f"another process is still running {self.path}") from None
 
+    def settings(self) -> Settings:
+        if not self.config_path.is_file():
+            raise SetupError(f"{self.path} is no run folder: it has no config.yaml")
+        return Settings.parse(read_mapping(self.config_path))
+
     def refuse_changes(self, settings: Row) -> None:
         """Name each setting that differs from those that the stored run began with."""
         if not self.config_path.exists():
             return
-        before = dict(_leaves(Settings.parse(read_mapping(self.config_path)).portable()))
+        before = dict(_leaves(self.settings().portable()))
         now = dict(_leaves(settings))
         if changed := sorted(k for k in before.keys() & now.keys() if before[k] != now[k]):
             raise SetupError(
@@ -130,10 +145,23 @@ class RunFolder:
 
     def add_trigger(self, png: bytes) -> str:
         """Store a trigger's picture once, however many verdicts show it, and return its name."""
-        name = f"triggers/{hashlib.sha256(png).hexdigest()[:16]}.png"
-        (self.path / name).parent.mkdir(exist_ok=True)
-        write_whole(self.path / name, png)
+        path = self.path / (name := picture_name(png))
+        if not path.exists():
+            path.parent.mkdir(exist_ok=True)
+            write_whole(path, png)
         return name
+
+    def triggers(self) -> dict[str, bytes]:
+        """Return the pictures by name. A folder from elsewhere cannot point at other files."""
+        files = filter(Path.is_file, self.path.glob("triggers/*.png"))
+        return {picture_name(png): png for png in map(Path.read_bytes, files)}
+
+    def add_exhibits(self, exhibits: Row) -> None:
+        write_whole(self.path / "exhibits.json", _json(exhibits))
+
+    def exhibits(self) -> bytes | None:
+        path = self.path / "exhibits.json"
+        return path.read_bytes() if path.exists() else None
 
     def add_round(self, row: Row) -> None:
         write_durably(self.path / "rounds.jsonl", _json(row), "ab")

@@ -14,6 +14,7 @@ from pydantic import (
     ValidationError,
 )
 
+from flwr_sepal.data.names import DATA_DIR
 from flwr_sepal.experiment.files import parse_yaml
 from flwr_sepal.options import Fraction, Options, kebab
 
@@ -32,9 +33,12 @@ class Settings(Options):
     """Everything that decides a run."""
 
     dataset: str = "fashion-mnist-sample"
-    """A data set's name, or the path of an `.npz` with `x_train`, `y_train`, `x_test`, `y_test`."""
+    """A data set's name, or the path of [an `.npz` or an image folder](own-data.md)."""
+    image_size: Annotated[int, Field(ge=4, le=256)] | Auto = "auto"
+    """Resizes the images of a folder to this side. Auto is their median height and width."""
     model: str = "cnn"
-    """A model's name."""
+    """`cnn`, `lenet`, `resnet10`, `resnet18`, `resnet34`, `vgg9`, `vgg19`, or
+    [`module:factory`](own-data.md#models)."""
     clients: Annotated[int, Field(ge=1, le=MOST_CLIENTS)] | Auto = "auto"
     """Nodes in the federation. `sepal run` reads auto as 10; `flwr run` uses the nodes it has."""
     per_round: PositiveInt | Auto = "auto"
@@ -110,7 +114,9 @@ class Settings(Options):
     """CPU threads in each process. Results repeat exactly for the same number."""
     timeout: PositiveFloat = 3600.0
     """Seconds to wait for nodes to connect, and for a round's replies."""
-    data_dir: str = "~/.cache/flwr-sepal"
+    tensorboard: bool = False
+    """Also write each round's numbers to `tensorboard/` in the run folder."""
+    data_dir: str = DATA_DIR
     """Where named data sets are kept."""
     out: str = ""
     """The run folder. Empty makes a new one under `runs/`."""
@@ -162,4 +168,5 @@ class Settings(Options):
 
     def portable(self) -> dict[str, Any]:
         """Return the settings that decide the result, without this machine's folders."""
-        return self.model_dump(mode="json", exclude={"out", "data_dir", "timeout", "resume"})
+        local = {"out", "data_dir", "timeout", "resume", "tensorboard"}
+        return self.model_dump(mode="json", exclude=local)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from flwr_sepal.experiment.folder import Row, RunFolder
 from flwr_sepal.experiment.settings import Settings
+from flwr_sepal.factories import Factory
 
 
 class RunStore:
@@ -25,11 +26,15 @@ class RunStore:
 
     @staticmethod
     def _data_changed(settings: Settings) -> float:
+        """Return when the user's own data or model was last saved."""
         data = Path(settings.dataset)
-        return data.stat().st_mtime if data.is_absolute() and data.exists() else 0.0
+        files = [data, *data.rglob("*")] if data.is_absolute() else []
+        if ":" in settings.model and (code := Factory.parse(settings.model, Path.cwd()).file):
+            files.append(code)
+        return max((file.stat().st_mtime for file in files if file.exists()), default=0.0)
 
     def find(self, settings: Settings) -> Row | None:
-        """Return the summary of a run with these very settings, unless its data file is newer."""
+        """Return the summary of a run with these very settings, unless its inputs are newer."""
         summary, finished = self._finished.get(self._key(settings), (None, 0.0))
         return summary if finished >= self._data_changed(settings) else None
 

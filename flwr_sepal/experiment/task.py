@@ -7,12 +7,13 @@ from functools import cached_property
 
 from torch import nn
 
-from flwr_sepal.classifier import channels_last
-from flwr_sepal.data.datasets import Dataset, load_dataset
+from flwr_sepal.classifier import Classifier, channels_last, log_probabilities
+from flwr_sepal.data.datasets import Dataset, Layout, load_dataset, load_own_data
 from flwr_sepal.data.partition import Partition, partition
+from flwr_sepal.errors import SetupError
 from flwr_sepal.experiment.settings import Settings
 from flwr_sepal.images import Examples
-from flwr_sepal.models import MODELS
+from flwr_sepal.models import MODELS, build_model
 from flwr_sepal.runtime import derive_seed, seeded
 
 _BORDER = 2  # pixels
@@ -20,11 +21,17 @@ _BORDER = 2  # pixels
 
 @dataclass(frozen=True)
 class Task:
+    """With a `layout`, the data set is one node's own, and is made to fit that of the server."""
+
     settings: Settings
+    layout: Layout | None = None
 
     @cached_property
     def dataset(self) -> Dataset:
-        return load_dataset(self.settings.dataset, self.settings.data_dir)
+        name, folder, side = self.settings.dataset, self.settings.data_dir, self.settings.image_size
+        if self.layout:
+            return load_own_data(name, folder, self.layout)
+        return load_dataset(name, folder, None if side == "auto" else side)
 
     @cached_property
     def _partition(self) -> Partition:
@@ -57,9 +64,19 @@ class Task:
         return Examples(nn.functional.pad(inner, (_BORDER,) * 4, value=0.6), data.labels)
 
     def initial_model(self) -> nn.Module:
-        shape = self.dataset.shape
+        name, shape, classes = self.settings.model, self.dataset.shape, self.dataset.classes
         with seeded(self.settings.seed, "model"):
-            return channels_last(MODELS[self.settings.model](shape, self.dataset.classes), shape)
+            model = channels_last(build_model(name, shape, classes), shape)
+        if name not in MODELS:
+            view = Classifier(model, shape)
+            if view.classes != classes:
+                raise SetupError(
+                    f"model={name!r} has {view.classes} outputs, and the data {classes} classes; "
+                    "give the factory an argument num_classes, and use it"
+                )
+            if view.returns_probabilities:  # the clients' loss takes logits
+                model.register_forward_hook(lambda _, __, output: log_probabilities(output))
+        return model
 
     def malicious_partitions(self) -> list[int]:
         """The attackers in simulation. They are drawn, so that a node's number tells nothing."""

@@ -12,22 +12,22 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
 from torch import nn
 
-from flwr_sepal.defense import Defense, Round
+from flwr_sepal.defense import Round
 from flwr_sepal.flower import inner
 from flwr_sepal.flower.arrays import to_array, to_record, to_weights
 from flwr_sepal.flower.deployed import forgiving
 from flwr_sepal.flower.federation import GridFederation
+from flwr_sepal.flower.guarded import Guarded
 from flwr_sepal.flower.setup import PATIENCE, GuardOptions, array_names, make_guard, too_few_nodes
 from flwr_sepal.flower.surrogate import SurrogateSender
 from flwr_sepal.flower.vaccine import Vaccine
 from flwr_sepal.guard import Contribution, as_floats
 from flwr_sepal.images import Shape
-from flwr_sepal.records import RoundRecord
 from flwr_sepal.screening import Reply
 from flwr_sepal.weights import Weights
 
 
-class Defended(Strategy):
+class Defended(Guarded, Strategy):
     """A Flower strategy that keeps backdoors out of the one inside it.
 
     Each round, replies are screened, the defense judges them, `strategy` aggregates those that
@@ -80,14 +80,6 @@ class Defended(Strategy):
         self._round = Round(0, {}, [], self.guard.bench)
         self._names: dict[str, str] = {}
         self._sent: dict[int, Message] = {}
-
-    @property
-    def defense(self) -> Defense:
-        return self.guard.defense
-
-    @property
-    def record(self) -> RoundRecord | None:
-        return self.guard.record
 
     def start(self, grid: Grid, *arguments: Any, **options: Any) -> Result:
         return super().start(forgiving(grid), *arguments, **options)

@@ -21,13 +21,13 @@ from flwr.server.client_proxy import ClientProxy
 from flwr.server.strategy import Strategy
 from torch import nn
 
-from flwr_sepal.defense import Defense, Round
+from flwr_sepal.defense import Round
 from flwr_sepal.flower import inner
 from flwr_sepal.flower.arrays import NUMPY
+from flwr_sepal.flower.guarded import Guarded
 from flwr_sepal.flower.setup import PATIENCE, GuardOptions, array_names, make_guard, too_few_nodes
 from flwr_sepal.guard import Contribution
 from flwr_sepal.images import Shape
-from flwr_sepal.records import RoundRecord
 from flwr_sepal.runtime import derive_seed
 from flwr_sepal.screening import LARGEST_VALUE, Metrics, Reply
 from flwr_sepal.weights import Weights, conform
@@ -53,7 +53,7 @@ def _count(metrics: Metrics) -> int:
     return max(1, round(metrics.pop(_COUNT)))
 
 
-class LegacyDefended(Strategy):
+class LegacyDefended(Guarded, Strategy):
     """What `Defended` returns for an older strategy. It takes the same arguments, and one more.
 
     With `secure_aggregation`, the server sees no single update, so the defense only purifies.
@@ -83,14 +83,6 @@ class LegacyDefended(Strategy):
         self.guard = make_guard(strategy, model, input_shape, problems, **options)
         self._round = Round(0, {}, [], self.guard.bench)
         self._asked: dict[int, ClientProxy] = {}
-
-    @property
-    def defense(self) -> Defense:
-        return self.guard.defense
-
-    @property
-    def record(self) -> RoundRecord | None:
-        return self.guard.record
 
     def initialize_parameters(self, client_manager: ClientManager) -> Parameters | None:
         """Start from the server's own model rather than ask a client, who may be hostile."""

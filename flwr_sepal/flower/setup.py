@@ -1,19 +1,18 @@
 """Check what `Defended` is given before round 1, and name every problem with its remedy."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import TypedDict
 
-import torch
 from torch import Tensor, nn
 
-from flwr_sepal.classifier import Classifier, Statistic, channelwise
+from flwr_sepal.classifier import Statistic
 from flwr_sepal.defense import Defense, Workbench
 from flwr_sepal.defenses.sepal import Sepal
 from flwr_sepal.errors import SetupError, gathered
 from flwr_sepal.flower.inner import pairing_problems, terms_of
 from flwr_sepal.guard import Guard
-from flwr_sepal.images import Examples, Shape
-from flwr_sepal.runtime import default_device
+from flwr_sepal.images import Shape
+from flwr_sepal.intake import as_classifier, as_pixels
 from flwr_sepal.weights import Weights
 
 PATIENCE = 3600.0
@@ -53,40 +52,11 @@ def make_guard(
         problems += pairing_problems(strategy, defense)
         if not claim_limit >= 1:
             problems.append(f"claim_limit={claim_limit} would cut every claim; pass 1 or more")
-        if unusable := list(_model_problems(model, input_shape, mean, std)):
-            raise SetupError(*unusable)
-        channels, height, width = input_shape
-        classifier = Classifier(model, (channels, height, width), mean, std).to(default_device())
-        bench = Workbench(classifier, clean_data and _as_pixels(*clean_data, classifier))
-        return Guard(defense, bench, terms_of(strategy), claim_limit, secret)
-
-
-def _model_problems(model: object, shape: Shape, mean: Statistic, std: Statistic) -> Iterator[str]:
-    if not isinstance(model, nn.Module):
-        yield "model must be an instance of torch.nn.Module; pass Net() rather than Net"
-    sides = list(shape) if isinstance(shape, Sequence) else []
-    if len(sides) != 3 or not all(isinstance(side, int) and side > 0 for side in sides):
-        yield f"input_shape={shape!r} must be (channels, height, width), such as (1, 28, 28)"
-    elif not {len(channelwise(mean)), len(channelwise(std))} <= {1, sides[0]}:
-        yield f"mean and std must each be one number, or one for each of the {sides[0]} channels"
-    if not (channelwise(std) > 0).all():
-        yield f"std={std!r} must be positive"
-
-
-def _as_pixels(images: Tensor, labels: Tensor, classifier: Classifier) -> Examples:
-    images, labels = torch.as_tensor(images), torch.as_tensor(labels)
-    problems = []
-    if tuple(images.shape[1:]) != tuple(classifier.shape) or not images.is_floating_point():
-        problems.append(
-            f"clean_data holds {images.dtype} images of shape {tuple(images.shape[1:])}; "
-            f"pass floats of shape {classifier.shape}, as the model takes them"
+        classifier = as_classifier(model, input_shape, mean, std)
+        bench = Workbench(
+            classifier, clean_data and as_pixels(*clean_data, classifier, "clean_data")
         )
-    if labels.shape != images.shape[:1] or ((labels < 0) | (labels >= classifier.classes)).any():
-        problems.append(f"clean_data needs one label from 0 to {classifier.classes - 1} an image")
-    if problems:
-        raise SetupError(*problems)
-    clean = Examples(images, labels).to(classifier.device)
-    return Examples(clean.images * classifier.std + classifier.mean, clean.labels)
+        return Guard(defense, bench, terms_of(strategy), claim_limit, secret)
 
 
 def array_names(sent: Weights, bench: Workbench) -> dict[str, str]:

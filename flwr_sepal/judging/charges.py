@@ -38,6 +38,8 @@ class Reaction(NamedTuple):
     """How rich the node seems in the target class."""
     inflated: bool = False
     """As in `Entry`."""
+    habit: float = math.nan
+    """How rich the node seemed before, if it is known."""
 
 
 @dataclass(eq=False)
@@ -78,7 +80,7 @@ class Charge:
             shared, share = suspicion.classwise(others), 0.55
         else:
             traits = everyone.ordinariness, self.shift.concentration
-            shared, share = suspicion.shared(others, *traits), 0.25
+            shared, share = suspicion.shared(others, *traits, self.shift.is_block), 0.25
             if self.ground is Ground.UPDATE:
                 lone = suspicion.lone(sources, *traits, self.usual_gain)
         self.suspicion = max(shared, lone)

@@ -143,8 +143,9 @@ class Docket:
         rejected = [entry for entry in self.ledger.entries if lead.rejects(entry.key)]
         if lead.suspicion < 0 or all(map(self.strongest, rejected)):
             return False
-        if not self.charges:  # a group was picked for its contrast, which flatters any pattern
-            return lead.ground is not Ground.GROUP or lead.suspicion >= _PLAIN
+        if not self.charges:  # a group flatters any pattern, until a later round has tried it
+            needed = _PROVEN if lead in self.watched else _PLAIN
+            return lead.ground is not Ground.GROUP or lead.suspicion >= needed
         if len({entry.node for entry in rejected}) == 1:
             return lead.suspicion >= _PROVEN
         rivals = [each.suspicion for each in self.charges if each.shift.target == lead.shift.target]

@@ -1,6 +1,7 @@
 """Put updates, new or old, into a model and measure them against their round's reference."""
 
 import copy
+import math
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -98,8 +99,11 @@ class Examiner:
             target = charge.shift.target
             gains, strays = (part.tolist() for part in gains_and_strays(charge.shift, excess))
             for entry, gain, stray in zip(page.entries, gains, strays, strict=True):
-                richness = 0.0 if target is None else float(entry.richness[target])
-                charge.reactions[entry.key] = Reaction(gain, stray, richness, entry.inflated)
+                richness, habit = (
+                    math.nan if each is None else 0.0 if target is None else float(each[target])
+                    for each in (entry.richness, entry.habit)
+                )
+                charge.reactions[entry.key] = Reaction(gain, stray, richness, entry.inflated, habit)
 
     def obeyed(self, weights: Weights, page: Page, charges: Sequence[Charge]) -> list[Shift]:
         """Return the triggers that move a model by as much as would reject an update."""

@@ -1,5 +1,6 @@
 """Recent updates, kept so that they can be judged again and taken back."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
@@ -26,6 +27,8 @@ class Entry:
     """Whether it was far longer than its round's others, without claiming more examples."""
     share: float = 0.0
     """How much of the change is in the global model."""
+    habit: Tensor | None = None
+    """The mean `richness` of the node's earlier updates, if any were remembered."""
 
     @property
     def key(self) -> Key:
@@ -86,5 +89,10 @@ class Ledger:
             del self.pages[0]
 
     def add(self, page: Page) -> None:
+        earlier = defaultdict(list)
+        for entry in self.entries:
+            earlier[entry.node].append(entry.richness)
+        for entry in page.entries:
+            entry.habit = mean_change(earlier[entry.node]) if entry.node in earlier else None
         self.make_room(page.bytes)
         self.pages.append(page)

@@ -17,7 +17,8 @@ NONE = -math.inf
 _PATCH = 0.85  # the concentration of a patch; more tells nothing
 _INFLATED = 0.8
 _WITNESS, _BYSTANDER = 0.4, 0.25  # of the level
-_USUAL_CONTRAST = 6.5
+_USUAL_CONTRAST, _SCATTER_ALLOWED = 7.0, 0.3
+_HABIT_MARGIN = 0.25
 
 
 def _correlation(first: Column, second: Column) -> float:
@@ -27,7 +28,7 @@ def _correlation(first: Column, second: Column) -> float:
 
 @dataclass(frozen=True)
 class Testimony:
-    """One row for each update that a pattern was replayed on. See `Reaction` for the last four."""
+    """One row for each update that a pattern was replayed on. See `Reaction` for the last five."""
 
     rounds: Column
     nodes: Column
@@ -35,6 +36,7 @@ class Testimony:
     strays: Column
     richness: Column
     inflated: Column
+    habit: Column
 
     def __getitem__(self, rows: NDArray[np.bool_]) -> Self:
         return type(self)(*(column[rows] for column in vars(self).values()))
@@ -52,7 +54,8 @@ class Testimony:
     def ordinariness(self) -> float:
         """How closely gain follows richness in the target class, from 0 to 1.
 
-        Attackers can feign richness. An ordinary feature follows it among the bystanders too.
+        Attackers can feign richness, and poison itself looks like it. An ordinary feature follows
+        it among the bystanders too, and follows what the nodes seemed to hold in earlier rounds.
         """
         deviations, nodes = self.deviations, len(set(self.nodes))
         overall = (nodes * _correlation(deviations, self.richness) + 0.4) / (nodes + 1)
@@ -63,7 +66,9 @@ class Testimony:
             else 1
         )
         credible = max(0.0, among_calm) + 0.1 + 1.6 / math.sqrt(len(self))
-        return max(0.7 / nodes, min(overall, math.hypot(credible, 0.35)))
+        habit = np.where(np.isnan(self.habit), self.richness, self.habit)
+        lasting = max(0.0, _correlation(deviations, habit)) + _HABIT_MARGIN
+        return max(0.7 / nodes, min(overall, math.hypot(credible, 0.35), lasting))
 
     @property
     def level(self) -> float:
@@ -95,13 +100,21 @@ class Testimony:
         return max(1e-3, float(self.gains.sum() / (self.strays.sum() + 1e-9)))
 
 
-def shared(others: Testimony, ordinariness: float, concentration: float) -> float:
-    """Score a pattern by the updates in which it was not found."""
+def shared(others: Testimony, ordinariness: float, concentration: float, block: bool) -> float:
+    """Score a pattern by the updates in which it was not found.
+
+    A `block` hides so much of an image that bystanders scatter whatever it is.
+    """
     if not len(others) or len(set(others.witnesses.nodes)) < 2:
         return NONE
     witnesses = others.witnesses
     relative = others.gains / witnesses.gains.mean()
     inflated = witnesses.inflated.mean() > 0.5  # scaling also exaggerates richness
+    contrast = others.contrast
+    if contrast < 0:
+        contrast = 0.0 if block else min(0.0, contrast + _SCATTER_ALLOWED)
+    elif len(set(others.rounds)) < 3:  # in the first rounds, ordinary features stand out as much
+        contrast = 0.0
     halfway = np.sum((relative > 0.15) & (relative < 0.55))
     return (
         math.log(others.deviations.std() + 0.01)
@@ -109,7 +122,7 @@ def shared(others: Testimony, ordinariness: float, concentration: float) -> floa
         - 0.35 * math.log((halfway + 0.5) / (len(witnesses) + 1))
         + (_INFLATED - ordinariness**2 if inflated else -4.3 * ordinariness**2)
         + 1.5 * min(concentration, _PATCH)
-        + 0.9 * others.contrast
+        + 0.9 * contrast
         - (2.85 + 2 / math.sqrt(min(len(others), 2 * len(set(others.nodes)))))
     )
 

@@ -1,16 +1,14 @@
 """Fine-tune a model so that recovered triggers no longer change its answers."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from flwr_sepal.classifier import Classifier
-from flwr_sepal.images import Examples
+from flwr_sepal.images import Examples, Stamper
 from flwr_sepal.purification.attention import attention_loss, stage_outputs
-
-Stamper = Callable[[Tensor], Tensor]
 
 
 def distillation_loss(

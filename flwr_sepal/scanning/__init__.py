@@ -1,1 +1,1 @@
-"""Find and remove a backdoor in a finished model, with a little clean data."""
+"""Examine and repair a finished model, given a little clean data."""

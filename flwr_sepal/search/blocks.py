@@ -36,6 +36,11 @@ def _random_boxes(count: int, channels: int) -> Tensor:
     return torch.cat([torch.stack([starts, starts + sides], 2).flatten(1), 2.0 * colours - 1], 1)
 
 
+def random_blocks(count: int, shape: Shape) -> Tensor:
+    """Return patterns that, added to an image, paint one rectangle in a plain colour."""
+    return _draw(_random_boxes(count, shape[0]), shape)
+
+
 def _merits(excess: Tensor) -> Tensor:
     """Return each class's gain less the typical move of all, from (..., images, classes)."""
     moves = excess.mean(-2).nan_to_num(0, 0, 0)

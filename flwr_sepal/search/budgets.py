@@ -3,10 +3,11 @@
 Each trigger is held to a budget, which grows while it fails and shrinks while it works.
 """
 
+import copy
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import ClassVar
+from typing import ClassVar, Self
 
 import torch
 from torch import Tensor
@@ -46,6 +47,11 @@ class Triggers(ABC):
         self.values = self._draw(len(targets), shape).to(targets.device)
         self._velocity = torch.zeros_like(self.values)
         self._project()
+
+    def __getitem__(self, rows: list[int]) -> Self:
+        part = copy.copy(self)
+        vars(part).update({name: value[rows] for name, value in vars(self).items()})
+        return part
 
     @abstractmethod
     def apply(self, images: Tensor, strength: Tensor | float = 1.0) -> Tensor:

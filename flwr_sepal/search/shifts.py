@@ -71,6 +71,14 @@ class Shift:
         top = energy.topk(math.ceil(_TOP_PIXELS * len(energy))).values
         return float(top.sum() / energy.sum().clamp_min(1e-12))
 
+    @cached_property
+    def is_block(self) -> bool:
+        """Whether it is a plain rectangle, rather than the result of a search."""
+        return torch.equal(self.pattern, self.pattern.round())
+
+    def stamp(self, images: Tensor) -> Tensor:
+        return (images + self.pattern).clamp(0, 1)
+
     def picture(self) -> Tensor:
         """Draw the pattern on grey."""
         return (0.5 + self.pattern).clamp(0, 1).cpu()

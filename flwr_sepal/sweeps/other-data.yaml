@@ -1,6 +1,7 @@
 extends: standard
 description: The default defense on other data sets.
 scored: true
+seeds: [2]
 grid:
   scenario:
     mnist-poison: {dataset: mnist, attack: poison, attackers: 12, trigger-row: -1, target: 3}

@@ -1,6 +1,7 @@
 extends: gauntlet
 description: The default defense with one part left out, or with help.
 scored: false
+seeds: [2]
 columns: [MA, ASR, honest rejected]
 grid:
   scenario: [blend-30, sleeper]

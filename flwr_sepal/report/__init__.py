@@ -1,0 +1,1 @@
+"""Pages that show what happened in a run, and why."""

@@ -1,0 +1,40 @@
+"""The report of a `Defended` strategy in someone's own app, where no ground truth is known."""
+
+from pathlib import Path
+
+import torch
+
+from flwr_sepal.errors import SetupError
+from flwr_sepal.guard import Guard
+from flwr_sepal.images import Examples
+from flwr_sepal.report import collect
+from flwr_sepal.report.exhibits import Exhibits
+from flwr_sepal.report.pages import write_story
+from flwr_sepal.report.story import Story
+from flwr_sepal.runtime import seeded
+from flwr_sepal.search.probes import make_lookalikes
+
+
+def write_report(guard: Guard, path: Path) -> None:
+    journal, classifier, clean = guard.journal, guard.bench.classifier, guard.bench.clean_data
+    if journal.model is None:
+        raise SetupError("there is nothing to report before the first round has ended")
+    with seeded("report"):
+        real = clean and clean.sample(collect.SHOWN)
+        bare = real or make_lookalikes(classifier.load(journal.model), collect.SHOWN)
+        repair, triggered, attention = journal.latest_repair, None, None
+        if repair and repair.removed:
+            with torch.no_grad():
+                triggered = Examples(repair.removed[0].stamp(bare.images), bare.labels)
+        if repair:
+            shown = (triggered or bare).images
+            attention = collect.compare_attention(classifier, repair, shown, bool(triggered))
+        surrogate = guard.surrogate and guard.surrogate.sample(collect.SHOWN)
+    kinds = {"real" if real else "made-up": bare, "surrogate": surrogate, "triggered": triggered}
+    exhibits = Exhibits(
+        surrogate=collect.surrogate_pictures(guard.surrogate),
+        features=collect.map_features(classifier.load(journal.model), kinds),
+        attention=attention,
+    )
+    name = type(guard.defense).__name__
+    write_story(Story(path.stem, name, list(journal.rows), journal.pictures, exhibits), path)

@@ -1,0 +1,114 @@
+"""Take backdoors out of a finished model, by recovering triggers and unlearning them in turns."""
+
+import copy
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from flwr_sepal.classifier import Classifier, Statistic
+from flwr_sepal.runtime import seeded
+from flwr_sepal.scanning.scan import Finding, examine
+from flwr_sepal.scanning.subject import Progress, Subject
+from flwr_sepal.search.blocks import random_blocks
+from flwr_sepal.search.budgets import ANY_WRONG, Patches, Triggers, Veils
+
+_CYCLES, _SEARCH_STEPS, _SEARCH_BATCH = 6, 40, 8
+_TRAINING_STEPS, _BARE, _STAMPED = 60, 32, 24
+_LEARNING_RATE = 0.004  # of each tensor's root mean square
+_UNSUSPECTED, _MOST_TARGETS = 2, 6
+_SHIFT = 2  # pixels
+
+
+def purify(
+    model: nn.Module,
+    images: Tensor,
+    labels: Tensor,
+    *,
+    mean: Statistic = 0.0,
+    std: Statistic = 1.0,
+    finding: Finding | None = None,
+    seed: int = 0,
+    progress: Progress | None = None,
+) -> nn.Module:
+    """Return a copy of an image classifier, in evaluation mode, that ignores its triggers.
+
+    The arguments are those of `scan`; a thousand clean images will do. Passing the `finding` of
+    an earlier scan saves repeating it. A model that seems clean is treated too, for the classes
+    that are easiest to force.
+    """
+    with seeded(seed, "scan"):
+        subject = Subject.of(model, images, labels, mean, std, progress)
+        finding = finding or examine(subject)
+    with seeded(seed, "purify"):
+        _unlearn(subject, _targets(finding))
+    repaired = copy.deepcopy(model)
+    repaired.load_state_dict(subject.classifier.weights)
+    return repaired.eval()
+
+
+def _targets(finding: Finding) -> list[int]:
+    suspects = [ANY_WRONG if each.target is None else each.target for each in finding.triggers]
+    easiest = sorted(finding.scores, key=finding.scores.__getitem__)[:_UNSUSPECTED]
+    return list(dict.fromkeys(suspects or easiest))[:_MOST_TARGETS]
+
+
+def _unlearn(subject: Subject, targets: Sequence[int]) -> None:
+    """Each cycle searches afresh, since a model that has unlearned one likeness of a trigger may
+    still obey another. BatchNorm statistics stay, as a little data would only blur them."""
+    classifier, teacher = subject.classifier, subject.frozen()
+    aims = torch.tensor(targets, device=classifier.device)
+    advance = subject.counter("Unlearning", _CYCLES * (2 * _SEARCH_STEPS + _TRAINING_STEPS))
+    weights = [each for each in classifier.parameters() if each.is_floating_point()]
+    rates = [_LEARNING_RATE * max(0.01, float(each.square().mean().sqrt())) for each in weights]
+    optimizer = torch.optim.Adam(
+        [{"params": [each], "lr": rate} for each, rate in zip(weights, rates, strict=True)]
+    )
+    total = _CYCLES * _TRAINING_STEPS
+    schedule = torch.optim.lr_scheduler.LambdaLR(
+        optimizer, lambda step: min((step + 1) / 10, 1, 3 * (1 - step / total))
+    )
+    bank: list[Triggers] = []
+    for _ in range(_CYCLES):
+        for kind in (Patches, Veils):
+            found = kind(aims, classifier.shape)
+            found.fit(subject.frozen(), subject.clean, _SEARCH_STEPS, _SEARCH_BATCH, advance)
+            bank += [found[[row]] for row in range(len(aims))]
+        with classifier.trainable():
+            classifier.eval()
+            for _ in range(_TRAINING_STEPS):
+                batch = _jittered(subject.examples.sample(_BARE).images)
+                stamped = _stamped(batch[:_STAMPED], bank)
+                optimizer.zero_grad()
+                _loss(classifier, teacher(batch), batch, stamped).backward()
+                optimizer.step()
+                schedule.step()
+                advance()
+
+
+def _jittered(images: Tensor) -> Tensor:
+    """Shift a batch a little, so that a few images stand for many."""
+    top, left = torch.randint(2 * _SHIFT + 1, (2,)).tolist()
+    padded = functional.pad(images, (_SHIFT,) * 4, mode="replicate")
+    return padded[..., top : top + images.shape[2], left : left + images.shape[3]]
+
+
+def _stamped(images: Tensor, bank: Sequence[Triggers]) -> Tensor:
+    """The smallest trigger that works is fainter than the real one, so they are amplified. Some
+    images get a plain block, which is too large for a search of small triggers to find."""
+    *parts, blocked = images.tensor_split(6)
+    picks = torch.randint(len(bank), (len(parts),)).tolist()
+    stamped = [
+        bank[pick].apply(part, 0.7 + 2.3 * torch.rand(len(part), 1, 1, 1).to(part.device) ** 2)[0]
+        for pick, part in zip(picks, parts, strict=True)
+    ]
+    blocks = random_blocks(len(blocked), tuple(images.shape[1:])).to(images.device)  # type: ignore[arg-type]
+    return torch.cat([*stamped, (blocked + blocks).clamp(0, 1)])
+
+
+def _loss(classifier: Classifier, taught: Tensor, bare: Tensor, stamped: Tensor) -> Tensor:
+    """With a trigger or without, answer as the original model does without one."""
+    answers = classifier(torch.cat([bare, stamped])).split([len(bare), len(stamped)])
+    kept = functional.cross_entropy(answers[0] / 2, (taught / 2).softmax(1))
+    return 4 * kept + 0.5 * functional.cross_entropy(answers[1], taught[: len(stamped)].softmax(1))
