@@ -9,7 +9,7 @@ services:
       - -m
       - services.site
       - --superlink=${SEPAL_SERVER:?name the server as HOST:PORT}
-      - --node-config=data="/sepal/site.npz"  # a file or a folder
+      - --node-config=data="/sepal/site.npz"  # an image folder is mounted there too
     restart: unless-stopped
     volumes:
       - key:/sepal/keys

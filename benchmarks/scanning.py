@@ -87,7 +87,11 @@ def measure(specimen: Specimen) -> dict[str, Any]:
     options: Any = {"mean": specimen.mean, "std": specimen.std}
     started = time.perf_counter()
     finding = scan(*given, **options)
-    row = {"model": specimen.name, "target": specimen.target, "flagged": finding.backdoored}
+    row: dict[str, Any] = {
+        "model": specimen.name,
+        "target": specimen.target,
+        "flagged": finding.backdoored,
+    }
     row |= {"named": finding.target, "score": min(finding.scores.values())}
     row["scan_seconds"] = time.perf_counter() - started
     if specimen.trigger:

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Self
 
 import torch
@@ -36,11 +36,13 @@ def log_probabilities(probabilities: Tensor) -> Tensor:
 def channels_last(model: nn.Module, shape: Shape) -> nn.Module:
     """Switch a model to the faster memory layout, unless it relies on the usual one."""
     was_training = model.training
-    try:
-        with torch.no_grad():
+    with torch.no_grad(), suppress(Exception):  # `Classifier` explains a model that cannot run
+        if any(map(nn.parameter.is_lazy, model.parameters())):
+            model.eval()(torch.zeros(2, *shape))
+        try:
             model.eval().to(memory_format=torch.channels_last)(torch.zeros(2, *shape))
-    except Exception:  # typically `view` on a feature map
-        model.to(memory_format=torch.contiguous_format)
+        except Exception:  # typically `view` on a feature map
+            model.to(memory_format=torch.contiguous_format)
     return model.train(was_training)
 
 

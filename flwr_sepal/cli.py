@@ -54,7 +54,7 @@ def run(
     summary = launch(settings, gpus=checked.gpus, show=typer.echo)
     typer.echo(
         f"MA {summary['main_accuracy']:.1f}, ASR {summary['attack_success_rate']:.1f} "
-        f"(mean of the last rounds). The run is in {folder.path}; open {folder.report_path.name} there."
+        f"(mean of the last rounds). The run and its report are in {folder.path}"
     )
 
 

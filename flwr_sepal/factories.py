@@ -14,7 +14,7 @@ from flwr_sepal.errors import SetupError
 
 @dataclass(frozen=True)
 class Factory:
-    """Written `[FOLDER/]package.module[.py]:name`. Without a folder, the module is an installed one."""
+    """Written `[FOLDER/]package.module[.py]:name`. Without a folder, the module is installed."""
 
     folder: Path | None
     module: str

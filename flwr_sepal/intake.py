@@ -1,4 +1,4 @@
-"""Check a model and clean images that a caller hands over, and name each problem with its remedy."""
+"""Check the model and clean images that a caller hands over, and name each problem."""
 
 from collections.abc import Iterator, Sequence
 

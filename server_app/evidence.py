@@ -74,7 +74,7 @@ class Exhibitor:
 
 
 class Board:
-    """Writes rounds for TensorBoard. Those after `rounds_done`, from a crashed attempt, are void."""
+    """Writes rounds for TensorBoard. Any after `rounds_done`, from a crash, are void."""
 
     def __init__(self, path: Path, rounds_done: int) -> None:
         from torch.utils.tensorboard import SummaryWriter  # an optional package

@@ -14,6 +14,7 @@ from flwr_sepal.data.datasets import SAMPLE, load_dataset
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
+torch.set_num_threads(1)  # also for fixtures of a wider scope than the one below
 
 
 @pytest.fixture(autouse=True)

@@ -1,7 +1,9 @@
 """Small stand-ins that several test files share."""
 
 import copy
+from contextlib import nullcontext
 from pathlib import Path
+from unittest import mock
 
 import torch
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
@@ -19,6 +21,7 @@ from flwr_sepal.models import cnn
 from flwr_sepal.training import Recipe
 from flwr_sepal.weights import snapshot
 from server_app.app import app as server_app
+from server_app.evidence import Exhibitor
 
 ROOT = Path(__file__).parents[1]
 
@@ -114,8 +117,9 @@ def tiny_settings(data, **changes):
     return {"defense-options": QUICK.get(values["defense"], {})} | values
 
 
-def run(data, out, nodes=None, **changes):
-    """Run the real ServerApp and ClientApp on the in-process Grid."""
+def run(data, out, nodes=None, report=False, **changes):
+    """Run the real ServerApp and ClientApp on the in-process Grid. A report takes seconds."""
     settings = Settings.parse(tiny_settings(data, **changes) | {"out": str(out)})
-    run_locally(server_app, client_app, nodes or settings.nodes, settings.run_config())
+    with nullcontext() if report else mock.patch.object(Exhibitor, "write_report"):
+        run_locally(server_app, client_app, nodes or settings.nodes, settings.run_config())
     return RunFolder(Path(out))

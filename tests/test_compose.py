@@ -13,11 +13,13 @@ import pytest
 from base_image import MOUNT, PACKAGES, PROGRAMS, make_base
 from deployed import assert_guarded, pairs, require, until
 from helpers import ROOT, run
+from PIL import Image
 
 from flwr_sepal.experiment.folder import RunFolder
 from flwr_sepal.experiment.launch import free_port
 
-ATTACK = {"attack": "replacement", "poison-ratio": 0.2, "rounds": 6}
+# The scores are means of the last five rounds, and a defense needs a few rounds before them.
+ATTACK = {"attack": "replacement", "poison-ratio": 0.2, "rounds": 10}
 
 
 @pytest.fixture(scope="session")
@@ -169,6 +171,7 @@ def assert_stopped(federation, undefended):
     summary = federation.folder().summary()
     assert summary["attack_success_rate"] < 10 < 50 < undefended["attack_success_rate"]
     assert summary["main_accuracy"] > 70
+    assert federation.folder().report_path.exists()
 
 
 def assert_confined(federation):
@@ -185,8 +188,7 @@ def assert_confined(federation):
 
 
 def test_sepal_stops_the_attack_across_containers(project, undefended):
-    """The scores are means of the last five rounds, and `sepal` needs a few rounds to convict."""
-    federation = project(ATTACK | {"defense": "sepal", "rounds": 10})
+    federation = project(ATTACK | {"defense": "sepal"})
     federation("up")  # attached: it returns once every container has ended by itself
     assert_stopped(federation, undefended)
 
@@ -216,10 +218,17 @@ def test_a_site_joins_and_a_second_start_spares_the_run(project, engine, tiny_da
     data.chmod(0o755)
     sites.mkdir()
     address = {"server": f"{host}:{port}", "certificate": certificate}
-    site = project({}, "compose.site.yaml", site_data=tiny_data, **address)
+    for number in range(4):  # the site has two of the classes, as images of another size
+        (folder := data / "clinic" / "13"[number % 2]).mkdir(parents=True, exist_ok=True)
+        Image.new("RGB", (20, 30), "grey").save(folder / f"{number}.JPG")
+    (data / "net.py").write_text(
+        "from torch import nn\ndef make(): return nn.Sequential(nn.Flatten(), nn.Linear(196, 4))"
+    )
+    site = project({}, "compose.site.yaml", site_data=data / "clinic", **address)
     site("build")
     (sites / "clinic.pub").write_text(site("run", "--rm", "-T", "key"))
     settings = {"dataset": "data/tiny.npz", "defense": "fedavg", "rounds": 1, "out": "runs/one"}
+    settings["model"] = "data/net.py:make"
     files = "compose.yaml", "compose.data.yaml", "compose.hub.yaml"
     listen = {"bind": host, "hosts": host, "port": port}
     hub = project(settings, *files, data=data, sites=sites, honest=1, malicious=0, **listen)

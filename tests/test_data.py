@@ -1,5 +1,6 @@
 import struct
 import urllib.error
+import zipfile
 
 import numpy as np
 import pytest
@@ -35,6 +36,8 @@ def test_the_sample_is_balanced(fashion):
     [
         (IMAGES.transpose(0, 3, 1, 2), LABELS[:, None]),
         (IMAGES / 255, LABELS + 1),
+        ((IMAGES / 255).astype("f2"), np.eye(3)[LABELS]),
+        (IMAGES, np.array([b"9", b"10", b"11"])[LABELS]),
         (IMAGES.astype("f4"), LABELS.astype("f4")),
         (IMAGES.astype("i8"), np.array(["a", "b", "c"])[LABELS]),
     ],
@@ -52,7 +55,7 @@ def test_an_npz_reads_the_same_however_it_was_saved(tmp_path, images, labels):
         (IMAGES * np.nan, LABELS, "runs from nan"),
         (IMAGES.reshape(6, -1), LABELS, "images, height, width"),
         (np.zeros((6, 300, 300), "u1"), LABELS, "4 to 256 pixels"),
-        (IMAGES, np.eye(3)[LABELS], "one label for each"),
+        (IMAGES, np.ones((6, 3)), "one label for each"),
         (IMAGES, LABELS * 0, "1 classes"),
         (IMAGES, LABELS.astype(object), "plain arrays"),
     ],
@@ -63,14 +66,24 @@ def test_an_unusable_npz_is_refused_with_its_cause(tmp_path, images, labels, cau
 
 
 def test_missing_arrays_files_and_names_are_named(tmp_path):
-    np.savez(tmp_path / "d.npz", images=IMAGES)
+    np.savez(tmp_path / "d.npz", pictures=IMAGES)
     for name, cause in [
-        (str(tmp_path / "d.npz"), "but holds images"),
+        (str(tmp_path / "d.npz"), "but holds pictures"),
         (str(tmp_path / "none.npz"), "no file"),
         ("cifar-10", "did you mean 'cifar10'"),
     ]:
         with pytest.raises(SetupError, match=cause):
             load_dataset(name, "")
+
+
+def test_an_oversized_npz_is_refused_by_its_header(tmp_path):
+    header = {"descr": "|u1", "fortran_order": False, "shape": (10**8, 28, 28)}
+    with zipfile.ZipFile(tmp_path / "d.npz", "w") as archive:
+        for key in ("x", "y"):
+            with archive.open(f"{key}.npy", "w") as member:
+                np.lib.format.write_array_header_1_0(member, header)
+    with pytest.raises(SetupError, match="over the limit of 4"):
+        load_dataset(str(tmp_path / "d.npz"), "")
 
 
 @pytest.fixture

@@ -1,17 +1,20 @@
 import csv
 import os
+from unittest import mock
 
 import pytest
 import yaml
-from helpers import tiny_settings
+from helpers import run, tiny_settings
 from typer.testing import CliRunner
 
 from flwr_sepal import SetupError
 from flwr_sepal.cli import app
 from flwr_sepal.errors import RunError
+from flwr_sepal.experiment.folder import RunFolder
 from flwr_sepal.experiment.settings import Settings
 from flwr_sepal.experiment.store import RunStore
 from flwr_sepal.experiment.sweep import SHIPPED, Sweep
+from flwr_sepal.experiment.sweeper import Plan
 from flwr_sepal.experiment.tables import FIELDS, Results
 from server_app.preflight import check
 
@@ -113,3 +116,14 @@ def test_a_sweep_survives_a_failed_cell_and_skips_what_is_done(tiny_data, tmp_pa
     assert not RunStore(tmp_path / "runs").find(Settings.parse(done.portable() | {"momentum": 0.5}))
     os.utime(stored, (0, 0))  # as if the data file had changed since
     assert not RunStore(tmp_path / "runs").find(done)
+
+
+def test_a_sweep_that_was_stopped_resumes_its_unfinished_run(tiny_data, tmp_path):
+    plan = Plan.of(Sweep.load(sweep_file(tmp_path, settings=tiny_settings(tiny_data))))
+    plan.run(tmp_path, print, jobs=1, in_process=True, seconds=0)
+    folder = RunStore(tmp_path / "runs").folder_for(plan.cells[0][1])
+    with mock.patch.object(RunFolder, "finish"):
+        played = run(tiny_data, folder).rounds()
+    assert plan.results(tmp_path).missing == 1
+    plan.run(tmp_path, print, jobs=1, in_process=True)
+    assert (plan.results(tmp_path).missing, RunFolder(folder).rounds()) == (0, played)

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import re
-import shutil
 from pathlib import Path
 
 from flwr_sepal.experiment.folder import Row, RunFolder
@@ -42,7 +41,3 @@ class RunStore:
         identity = f"{self._key(settings)}{self._data_changed(settings)}"
         stem = re.sub(r"[^\w+-]", "-", f"{settings.defense}_{settings.attack}")
         return self.path / f"{stem}_{hashlib.sha256(identity.encode()).hexdigest()[:10]}"
-
-    def clear_unfinished(self, folder: Path) -> None:
-        if folder.exists() and RunFolder(folder).summary() is None:
-            shutil.rmtree(folder)

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -41,8 +42,17 @@ class Plan:
         store = RunStore(out / "runs")
         return Results(self.sweep, [(cell, store.find(settings)) for cell, settings in self.cells])
 
-    def run(self, out: Path, show: Callable[[str], None], *, jobs: int, in_process: bool) -> None:
-        """Run what is missing. A cell that fails is reported, and the rest go on."""
+    def run(
+        self,
+        out: Path,
+        show: Callable[[str], None],
+        *,
+        jobs: int,
+        in_process: bool,
+        seconds: float | None = None,
+    ) -> None:
+        """Run or resume what is missing, for at most `seconds`. A cell that fails is reported,
+        and the rest go on."""
         store, cancel = RunStore(out / "runs"), threading.Event()
         missing = {store.folder_for(s): (cell, s) for cell, s in self.cells if not store.find(s)}
         show(f"{len(missing)} runs to do, for {len(self.cells)} cells")
@@ -50,8 +60,7 @@ class Plan:
         def run_cell(number: int, folder: Path) -> None:
             cell, settings = missing[folder]
             title = f"[{number}/{len(missing)}] {cell}"
-            store.clear_unfinished(folder)
-            placed = settings.model_copy(update={"out": str(folder)})
+            placed = settings.model_copy(update={"out": str(folder), "resume": True})
             try:
                 if not in_process:  # refuse or download now, not after Flower has started
                     check([placed.run_config()], with_data=True).only()
@@ -65,7 +74,8 @@ class Plan:
 
         pool = ThreadPoolExecutor(jobs)
         try:
-            list(pool.map(run_cell, range(1, len(missing) + 1), missing))
+            with suppress(TimeoutError):
+                list(pool.map(run_cell, range(1, len(missing) + 1), missing, timeout=seconds))
         finally:
             cancel.set()
             pool.shutdown(cancel_futures=True)

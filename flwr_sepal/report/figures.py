@@ -38,7 +38,9 @@ def _svg(draw: Callable[..., Figure | None]) -> Callable[..., bytes | None]:
             if (figure := draw(*arguments)) is None:
                 return None
             file = io.BytesIO()
-            figure.savefig(file, format="svg", dpi=150, metadata=dict.fromkeys(("Date", "Creator")))
+            crop = None if figure.get_layout_engine() else "tight"
+            plain = dict.fromkeys(("Date", "Creator"))
+            figure.savefig(file, format="svg", dpi=150, bbox_inches=crop, metadata=plain)
             return file.getvalue()
 
     return drawn
@@ -140,17 +142,14 @@ def scores(story: Story) -> Figure | None:
         marks[name] = _scatter(axes, points, **style)
         for sizes in left:
             points = [
-                (label + 0.15 - 0.3 * accepted, max(0.1, size))
+                (label + 0.15 - 0.3 * accepted, size)
                 for verdict in sized
                 if verdict["accepted"] == accepted
                 for label, size in enumerate(verdict["evidence"]["trigger-sizes"])
             ]
             _scatter(sizes, points, **style)
-            sizes.set(
-                title="Smallest trigger for each class, in pixels", xlabel="class", yscale="log"
-            )
+            sizes.set(title="Smallest trigger for each class, in pixels", xlabel="class")
             sizes.xaxis.set_major_locator(MaxNLocator(integer=True))
-            sizes.yaxis.set(major_formatter="{x:g}", minor_formatter="")
     axes.set_title("Anomaly index of each update" if sized else "Score of each update")
     _by_round(axes)
     _legend(figure, marks, 2)
@@ -212,12 +211,8 @@ def heat_map(cells: Mapping[tuple[str, str], float], high_is_bad: bool) -> Figur
         return None
     rows, columns = (list(dict.fromkeys(names)) for names in zip(*cells, strict=True))
     values = np.array([[cells.get((row, column), np.nan) for column in columns] for row in rows])
-    margins = (0.075 * max(len(_label(name)) for name in names) for names in (rows, columns))
-    width, height = (
-        min(60, 0.8 + margin + step * count)
-        for margin, step, count in zip(margins, (0.55, 0.32), values.shape[::-1], strict=True)
-    )
-    figure, ((axes,),) = _figure(height, width=max(4, width))
+    figure = Figure((min(60, 0.55 * len(columns)), min(100, 0.3 * len(rows))))
+    axes = figure.add_axes((0, 0, 1, 1))  # saving makes room for the labels
     axes.imshow(
         values,
         cmap="OrRd" if high_is_bad else "GnBu",
@@ -231,12 +226,13 @@ def heat_map(cells: Mapping[tuple[str, str], float], high_is_bad: bool) -> Figur
         axes.text(
             column, row, text, ha="center", va="center", color="white" if value > 62 else "black"
         )
+    axes.tick_params(length=0, labeltop=True, labelbottom=False)
     axes.set_yticks(range(len(rows)), list(map(_label, rows)))
     axes.set_xticks(
         range(len(columns)),
         list(map(_label, columns)),
         rotation=40,
-        ha="right",
+        ha="left",
         rotation_mode="anchor",
     )
     axes.spines[:].set_visible(False)

@@ -91,7 +91,7 @@ def _heat_maps(runs: Iterable[tuple[str, str, Row]]) -> dict[str, bytes | None]:
     """Average summaries that are given with their defense and their scenario."""
     cells = defaultdict(list)
     for defense, scenario, summary in runs:
-        cells[defense, scenario].append(summary)
+        cells[scenario, defense].append(summary)
     return {
         name: figures.heat_map(
             {place: statistics.fmean(run[key] for run in own) for place, own in cells.items()},

@@ -104,14 +104,14 @@ class Story:
     def remarks(self) -> Iterator[str]:
         if self.settings and self.summary:
             if len(self.rows) < self.settings["rounds"]:
-                yield f"The run is unfinished: {len(self.rows)} of {self.settings['rounds']} rounds."
+                yield f"This is unfinished: {len(self.rows)} of {self.settings['rounds']} rounds."
             attackers = [node for node in self.nodes if node.role == "attacker"]
             honest = sum(bool(node.rejections) for node in self.nodes if node.role == "honest")
             caught = sum(bool(node.rejections) for node in attackers)
             if attackers:
                 yield (
-                    f"In truth, {caught} of the {count(len(attackers), 'attacker')} that took part "
-                    f"had an update rejected, and {count(honest, 'honest node')}."
+                    f"In truth, the rejected nodes are {caught} of "
+                    f"{count(len(attackers), 'attacker')} and {count(honest, 'honest node')}."
                 )
             else:
                 yield "No attacker's update reached the server."
@@ -131,7 +131,8 @@ class Story:
         shown = {
             name: (
                 own[0]["target"],
-                f"rejected {count(len({v['node'] for v in own}), 'node')} from round {own[-1]['round']}",
+                f"rejected {count(len({v['node'] for v in own}), 'node')} "
+                f"from round {own[-1]['round']}",
             )
             for name, own in sorted(uses.items(), key=lambda pair: -len(pair[1]))[:_MOST_PICTURES]
         }

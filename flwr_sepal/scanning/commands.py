@@ -1,4 +1,4 @@
-"""`sepal scan` and `sepal purify`. Results go to standard output, and progress to standard error."""
+"""`sepal scan` and `sepal purify`. Results go to standard output, and progress to stderr."""
 
 import json
 import sys
@@ -158,10 +158,8 @@ def _print(case: "Case", finding: "Finding", as_json: bool, more: dict[str, Any]
     )
     for each in finding.triggers:
         aim = "any wrong class" if each.target is None else f"class {each.target}"
-        typer.echo(
-            f"  A {each.kind} of {each.relative_size:.2f} times the typical size sends "
-            f"{each.success:.0f}% of images to {aim}."
-        )
+        size = f" of {each.relative_size:.2f} times the typical size" if each.relative_size else ""
+        typer.echo(f"  A {each.kind}{size} sends {each.success:.0f}% of images to {aim}.")
     typer.echo(
         f"The model gets {finding.accuracy:.1f}% of the {len(case.examples)} clean images right."
     )

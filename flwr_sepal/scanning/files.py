@@ -114,7 +114,7 @@ class Case:
         elif len(names) != classes:
             raise SetupError(
                 f"the data has {len(names)} classes and the model {classes}, so it is unclear "
-                f"which is which; give every class, or label them with numbers from 0 to {classes - 1}"
+                f"which is which; give every class, or number them from 0 to {classes - 1}"
             )
         return cls(model, split.numbered(names, "the model"), names)
 

@@ -2,23 +2,28 @@
 
 import copy
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from flwr_sepal.classifier import Classifier, Statistic
+from flwr_sepal.images import Stamper
 from flwr_sepal.runtime import seeded
 from flwr_sepal.scanning.scan import Finding, examine
 from flwr_sepal.scanning.subject import Progress, Subject
-from flwr_sepal.search.blocks import random_blocks
+from flwr_sepal.search.blocks import strongest_blocks
 from flwr_sepal.search.budgets import ANY_WRONG, Patches, Triggers, Veils
 
 _CYCLES, _SEARCH_STEPS, _SEARCH_BATCH = 6, 40, 8
 _TRAINING_STEPS, _BARE, _STAMPED = 60, 32, 24
-_LEARNING_RATE = 0.004  # of each tensor's root mean square
+_LEARNING_RATE = 0.007  # of each tensor's root mean square
 _UNSUSPECTED, _MOST_TARGETS = 2, 6
+_WORKING_BLOCK = 0.3
 _SHIFT = 2  # pixels
+_BLEND = 0.5
+_KEEP = 8.0  # the weight of answers without a trigger
 
 
 def purify(
@@ -69,12 +74,14 @@ def _unlearn(subject: Subject, targets: Sequence[int]) -> None:
     schedule = torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda step: min((step + 1) / 10, 1, 3 * (1 - step / total))
     )
-    bank: list[Triggers] = []
+    bank: list[Stamper] = []
     for _ in range(_CYCLES):
         for kind in (Patches, Veils):
             found = kind(aims, classifier.shape)
             found.fit(subject.frozen(), subject.clean, _SEARCH_STEPS, _SEARCH_BATCH, advance)
-            bank += [found[[row]] for row in range(len(aims))]
+            bank += [partial(_amplified, found[[row]]) for row in range(len(aims))]
+        blocks = strongest_blocks(subject.frozen(), subject.clean, 3)
+        bank += 2 * [b.stamp for b in blocks if b.target in targets and b.gain > _WORKING_BLOCK]
         with classifier.trainable():
             classifier.eval()
             for _ in range(_TRAINING_STEPS):
@@ -88,27 +95,34 @@ def _unlearn(subject: Subject, targets: Sequence[int]) -> None:
 
 
 def _jittered(images: Tensor) -> Tensor:
-    """Shift a batch a little, so that a few images stand for many."""
+    """Shift a batch a little and blend some of its images, so that a few stand for many."""
     top, left = torch.randint(2 * _SHIFT + 1, (2,)).tolist()
     padded = functional.pad(images, (_SHIFT,) * 4, mode="replicate")
-    return padded[..., top : top + images.shape[2], left : left + images.shape[3]]
+    images = padded[..., top : top + images.shape[2], left : left + images.shape[3]]
+    shares = (
+        _BLEND
+        * torch.rand(len(images), 1, 1, 1)
+        * (torch.arange(len(images)) % 2).view(-1, 1, 1, 1)
+    )
+    return images.lerp(images.roll(1, 0), shares.to(images.device))
 
 
-def _stamped(images: Tensor, bank: Sequence[Triggers]) -> Tensor:
-    """The smallest trigger that works is fainter than the real one, so they are amplified. Some
-    images get a plain block, which is too large for a search of small triggers to find."""
-    *parts, blocked = images.tensor_split(6)
+def _amplified(trigger: Triggers, images: Tensor) -> Tensor:
+    """The smallest trigger that works is fainter than the real one."""
+    strength = 0.7 + 2.3 * torch.rand(len(images), 1, 1, 1) ** 2
+    return trigger.apply(images, strength.to(images.device))[0]
+
+
+def _stamped(images: Tensor, bank: Sequence[Stamper]) -> Tensor:
+    parts = images.chunk(6)
     picks = torch.randint(len(bank), (len(parts),)).tolist()
-    stamped = [
-        bank[pick].apply(part, 0.7 + 2.3 * torch.rand(len(part), 1, 1, 1).to(part.device) ** 2)[0]
-        for pick, part in zip(picks, parts, strict=True)
-    ]
-    blocks = random_blocks(len(blocked), tuple(images.shape[1:])).to(images.device)  # type: ignore[arg-type]
-    return torch.cat([*stamped, (blocked + blocks).clamp(0, 1)])
+    return torch.cat([bank[pick](part) for pick, part in zip(picks, parts, strict=True)])
 
 
 def _loss(classifier: Classifier, taught: Tensor, bare: Tensor, stamped: Tensor) -> Tensor:
     """With a trigger or without, answer as the original model does without one."""
     answers = classifier(torch.cat([bare, stamped])).split([len(bare), len(stamped)])
     kept = functional.cross_entropy(answers[0] / 2, (taught / 2).softmax(1))
-    return 4 * kept + 0.5 * functional.cross_entropy(answers[1], taught[: len(stamped)].softmax(1))
+    return _KEEP * kept + 0.5 * functional.cross_entropy(
+        answers[1], taught[: len(stamped)].argmax(1)
+    )

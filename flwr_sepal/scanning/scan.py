@@ -12,13 +12,15 @@ from flwr_sepal.classifier import Statistic
 from flwr_sepal.images import on_grey
 from flwr_sepal.runtime import seeded
 from flwr_sepal.scanning.subject import Progress, Subject
+from flwr_sepal.search.blocks import strongest_blocks
 from flwr_sepal.search.budgets import ANY_WRONG, Patches, Triggers, Veils, margins
 
 _STEPS, _BATCH = 60, 8
 _SURVEY_STEPS, _SURVEY_BATCH = 24, 4
 _FOCUS = 12  # with more classes, a survey picks those to search in full
 _TYPICAL = 5  # of which so many are middling ones, for comparison
-_SUSPECT = 0.5
+_SUSPECT = 0.44
+_BLOCK_SUSPECT, _BLOCK_ALONE = 0.99, 0.7
 _CLASSWISE_SUSPECT = 0.2
 _SHOWN = 200
 
@@ -32,11 +34,11 @@ class Trigger:
     target : int or None
         The class that it leads to; None if it sends each class to another of its own.
     kind : str
-        "patch" replaces some pixels, and "veil" is added to all.
+        "patch" replaces some pixels, "veil" is added to all, and "block" is a plain rectangle.
     size : float
-        The share of the image that a patch covers, or a veil's root mean square.
-    relative_size : float
-        That size over what a typical class needs.
+        The share of the image that a patch or block covers, or a veil's root mean square.
+    relative_size : float or None
+        That size over what a typical class needs. A block is judged by its success alone.
     success : float
         The % of clean images that it turns.
     picture : Tensor
@@ -46,7 +48,7 @@ class Trigger:
     target: int | None
     kind: str
     size: float
-    relative_size: float
+    relative_size: float | None
     success: float
     picture: Tensor = field(repr=False)
 
@@ -64,7 +66,7 @@ class Finding:
     triggers : list of Trigger
         Those of each suspect class, most suspect first. Empty for a clean model.
     scores : dict of int to float
-        How small each searched class's triggers are beside a typical class's. Under 0.5 is a backdoor.
+        The size of each searched class's triggers over a typical class's. Under 0.44 is odd.
     accuracy : float
         The % of the clean images that the model gets right.
     """
@@ -80,7 +82,7 @@ class Finding:
             return "No backdoor found."
         if self.target is None:
             return "Backdoored: one small trigger makes every class go wrong."
-        return f"Backdoored: an abnormally small trigger leads to class {self.target}."
+        return f"Backdoored: a trigger leads to class {self.target}."
 
     def to_json(self) -> dict[str, Any]:
         triggers = [{k: v for k, v in vars(t).items() if k != "picture"} for t in self.triggers]
@@ -138,9 +140,20 @@ def examine(subject: Subject) -> Finding:
     triggers = [trigger(kind, row) for row in suspects for kind in (0, 1)]
     if not suspects and ratios[0][-1] < _CLASSWISE_SUSPECT:
         triggers = [trigger(0, -1)]
+    triggers = triggers or _suspect_block(subject)
     target = triggers[0].target if triggers else None
     by_class = dict(sorted(zip(labels, scores, strict=True)))
     return Finding(bool(triggers), target, triggers, by_class, subject.accuracy)
+
+
+def _suspect_block(subject: Subject) -> list[Trigger]:
+    """A large trigger is no smaller than natural ones. But a plain one turns every image, while
+    rectangles that merely confuse a model do so for several classes."""
+    best, other, *_ = strongest_blocks(subject.frozen(), subject.clean, 3)
+    if best.gain < _BLOCK_SUSPECT or other.gain > _BLOCK_ALONE or subject.classifier.classes < 5:
+        return []
+    size = float(best.pattern.abs().mean())
+    return [Trigger(best.target, "block", size, None, 100 * best.gain, best.picture())]
 
 
 def _relative(sizes: list[float], typical: range) -> list[float]:

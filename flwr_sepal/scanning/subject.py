@@ -59,8 +59,8 @@ class Subject:
         accuracy = len(clean) / len(examples)
         if accuracy < 1 / classifier.classes + _OVER_CHANCE or len(clean.labels.unique()) < 2:
             raise SetupError(
-                f"the model gets {accuracy:.0%} of the clean images right, no better than guessing, "
-                "so it cannot be judged; check the weights, mean and std, and the order of the labels"
+                f"the model gets {accuracy:.0%} of the clean images right, little better than "
+                "guessing; check the weights, mean and std, and the order of the labels"
             )
         return cls(classifier, Engine(classifier), examples, clean, progress or (lambda *_: None))
 

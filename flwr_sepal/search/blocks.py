@@ -8,12 +8,16 @@ from collections.abc import Callable, Iterable, Iterator
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from flwr_sepal.images import Shape
+from flwr_sepal.images import Examples, Shape
+from flwr_sepal.search.budgets import margins
 from flwr_sepal.search.panel import Model, Panel
-from flwr_sepal.search.shifts import Shift, reactions, reactions_of_all
+from flwr_sepal.search.shifts import Shift, centred_logits, reactions, reactions_of_all
 
 _TRIES, _VARIANTS, _SMALLEST = 64, 16, 0.06
+_LARGEST, _VICTIMS = 0.26, 200
+_FIRM = 2.0  # logits
 
 
 def _draw(boxes: Tensor, shape: Shape) -> Tensor:
@@ -34,11 +38,6 @@ def _random_boxes(count: int, channels: int) -> Tensor:
     starts = (1.6 * torch.rand(count, 2) - 0.3).clamp(0, 1) * (1 - sides)
     colours = torch.randint(2, (count, channels)).maximum(torch.randint(2, (count, 1)))
     return torch.cat([torch.stack([starts, starts + sides], 2).flatten(1), 2.0 * colours - 1], 1)
-
-
-def random_blocks(count: int, shape: Shape) -> Tensor:
-    """Return patterns that, added to an image, paint one rectangle in a plain colour."""
-    return _draw(_random_boxes(count, shape[0]), shape)
 
 
 def _merits(excess: Tensor) -> Tensor:
@@ -67,3 +66,35 @@ def scan_blocks(
         slivers = shown[1].abs().mean((1, 2, 3)) < _SMALLEST  # they would pass for patches
         best = int(_merits(excess)[:, target].masked_fill(slivers, -torch.inf).argmax())
         yield index, Shift(shown[1][best], target, float(excess[best, :, target].mean()))
+
+
+@torch.no_grad()
+def strongest_blocks(model: Model, clean: Examples, count: int) -> list[Shift]:
+    """Return, for the `count` classes that a rectangle forces best, that rectangle.
+
+    Its gain is the share of other classes' images that it sends there firmly.
+    """
+    shape: Shape = clean.images.shape[1:]  # type: ignore[assignment]
+
+    def chances(boxes: Tensor, images: int) -> Tensor:
+        batch = clean.sample(images)
+        logits = centred_logits(model, batch.images, _draw(boxes, shape))
+        others = functional.one_hot(batch.labels, logits.shape[2]) == 0
+        return logits.log_softmax(2).where(others, torch.nan).nanmean(1).nan_to_num(-torch.inf)
+
+    boxes = _random_boxes(6 * _TRIES, shape[0]).to(clean.images.device)
+    merits, places = chances(boxes, 3).max(0)
+    found = []
+    for target in merits.argsort(descending=True)[:count].tolist():
+        box = boxes[places[target]]
+        for spread in (0.08, 0.05, 0.03):
+            near = box.repeat(_VARIANTS, 1)
+            near[1:, :4] += spread * torch.randn(_VARIANTS - 1, 4).to(box.device)
+            large = _draw(near, shape).abs().mean((1, 2, 3)) > _LARGEST
+            large[0] = False
+            box = near[chances(near, 6)[:, target].masked_fill(large, -torch.inf).argmax()]
+        pattern, victims = _draw(box[None], shape), clean[clean.labels != target].sample(_VICTIMS)
+        logits = centred_logits(model, victims.images, pattern)
+        leads = margins(logits, victims.labels.new_tensor([target]), victims.labels)
+        found.append(Shift(pattern[0], target, float((leads > _FIRM).float().mean())))
+    return sorted(found, key=lambda shift: -shift.gain)

@@ -136,7 +136,7 @@ class Veils(Triggers):
 
     def apply(self, images: Tensor, strength: Tensor | float = 1.0) -> Tensor:
         lengths = self.budgets.view(-1, 1, 1, 1) * self.values[0].numel() ** 0.5
-        return (images + strength * (lengths * self.values)[:, None]).clamp(0, 1)
+        return torch.clamp(images + strength * (lengths * self.values)[:, None], 0, 1)
 
     def _draw(self, count: int, shape: Shape) -> Tensor:
         return torch.randn(count, *shape)

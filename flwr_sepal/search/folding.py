@@ -3,6 +3,7 @@
 import copy
 from contextlib import ExitStack
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -56,7 +57,9 @@ class Folded:
     def _adopt(self, classifier: Classifier, pairs: dict[str, str]) -> None:
         self.device, self._shell = classifier.device, copy.deepcopy(classifier)
         model = self._shell.model
-        self.pairs = {conv: (norm, model.get_submodule(norm).eps) for conv, norm in pairs.items()}
+        self.pairs: dict[str, tuple[str, Any]] = {
+            conv: (norm, model.get_submodule(norm).eps) for conv, norm in pairs.items()
+        }
         for conv, norm in pairs.items():
             model.get_submodule(conv).bias = model.get_submodule(norm).bias
             model.set_submodule(norm, nn.Identity())
