@@ -83,7 +83,7 @@ def baselines(_: Path, model: str = "resnet18") -> dict[str, Any]:
     return seconds
 
 
-def memory(_: Path, model: str = "resnet18", rounds: int = NODES // 20) -> dict[str, Any]:
+def memory(_: Path, model: str = "resnet18", rounds: int = 10) -> dict[str, Any]:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
         return fresh.submit(_peaks, model, rounds, torch.get_num_threads()).result()
 

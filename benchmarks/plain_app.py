@@ -3,11 +3,9 @@
 Its model and clients are used as they are. Attackers differ only in the data that they hold.
 """
 
-import json
 import random
 import statistics
 import sys
-from pathlib import Path
 
 import torch
 from flwr.app import ArrayRecord, Context, MetricRecord
@@ -16,6 +14,7 @@ from torch import Tensor
 
 from attacks.base import Backdoor
 from attacks.triggers import Design
+from benchmarks.store import store
 from docs.examples.plain import plain_app
 from flwr_sepal import Defended
 from flwr_sepal.classifier import Classifier
@@ -23,11 +22,9 @@ from flwr_sepal.experiment.folder import SCORED_ROUNDS
 from flwr_sepal.flower.arrays import to_weights
 from flwr_sepal.flower.local import LocalGrid
 from flwr_sepal.images import Examples
-from flwr_sepal.storage import FORMAT_KEY, FORMAT_VERSION
 from server_app.scoring import score
 
-RECORD = Path(__file__).with_name("records") / "plain-app.json"
-NODES, ATTACKERS, PER_ROUND, ROUNDS, POISONED_EVERY, SEED = 50, 30, 10, 30, 5, 1
+NODES, ATTACKERS, PER_ROUND, ROUNDS, POISONED_EVERY, SEED = 50, 30, 10, 30, 5, 2
 SHAPE = (1, 28, 28)
 BACKDOOR = Backdoor(Design("square", SHAPE, 4, 1, -2).build(), 8, 10)
 
@@ -68,4 +65,4 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     plain_app.own_data = _poisoned_data
     runs = {defense: run(sys.argv[1], defense) for defense in ("fedavg", "oracle", "sepal")}
-    RECORD.write_text(json.dumps({FORMAT_KEY: FORMAT_VERSION, "runs": runs}, indent=1) + "\n")
+    store("plain-app", {"runs": runs})

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from attacks import ATTACKS, Attack
+from benchmarks import tables
 from flwr_sepal.experiment.folder import Row
 from flwr_sepal.experiment.settings import Settings
 from flwr_sepal.experiment.store import RunStore
@@ -51,23 +52,36 @@ def arena(*defenses: str) -> str:
     return markdown_table(["defense", *scenarios, "server seconds"], rows)
 
 
-def against_reference(name: str, seeds: list[int], *others: str) -> str:
-    """The default defense on a scored sweep. Its gaps to the reference are by seed."""
-    default = Settings().defense
-    results = stored(name, {"seeds": seeds, "defense": [*others, default]})
-    rows = []
-    for scenario, runs in results.scenarios.items():
-        pairs = [(run, runs[REFERENCE].get(seed)) for seed, run in runs[default].items()]
+def against_reference(name: str, *shown: str) -> str:
+    """The default defense beside the reference. Gaps are by seed, and the worst one is given."""
+    default, rows = Settings().defense, []
+    for scenario, runs in stored(name).scenarios.items():
+        pairs = [
+            (run, runs[REFERENCE][s]) for s, run in runs[default].items() if s in runs[REFERENCE]
+        ]
         gaps = [
-            mean_and_spread([sign * (run[key] - floor[key]) for run, floor in pairs if floor])
+            f"{max(sign * (run[key] - floor[key]) for run, floor in pairs):.1f}"
+            if pairs
+            else "not run"
             for key, sign in (("attack_success_rate", 1), ("main_accuracy", -1))
         ]
-        shown = (_figures(runs[each], "MA", "ASR") for each in (UNDEFENDED, *others, default))
+        figures = (_figures(runs[each], "MA", "ASR") for each in (*shown, REFERENCE, default))
         rejected = _figures(runs[default], "honest rejected")
-        rows.append([scenario, *shown, *gaps, rejected, str(len(pairs))])
+        rows.append([scenario, *figures, *gaps, rejected, str(len(pairs))])
     measures = ["ASR over the floor", "MA lost", "honest rejected", "seeds"]
-    table = markdown_table(["scenario", UNDEFENDED, *others, default, *measures], rows)
-    return "\n".join([table, results.scores(), *results.warnings()])
+    return markdown_table(["scenario", *shown, REFERENCE, default, *measures], rows)
+
+
+def rivals(*defenses: str) -> str:
+    """Other defenses on the gauntlet's own seed."""
+    results = stored("gauntlet", {"defense": list(defenses)})
+    rows = [
+        [scenario, *(_figures(runs[each], "MA", "ASR") for each in (UNDEFENDED, *defenses))]
+        for scenario, runs in results.scenarios.items()
+    ]
+    return "\n".join(
+        [markdown_table(["scenario", UNDEFENDED, *defenses], rows), *results.warnings()]
+    )
 
 
 def runtime() -> str:
@@ -106,12 +120,20 @@ TABLES: dict[str, Callable[[], str]] = {
     "headline": lambda: arena(UNDEFENDED, "suda", "flsad", "suda+flsad", "sepal", REFERENCE),
     "arena": arena,
     "runtime": runtime,
-    "gauntlet": lambda: against_reference("gauntlet", [1], "flsad"),
-    "other-data": lambda: against_reference("other-data", [1]),
+    "gauntlet": lambda: against_reference("gauntlet-seeds"),
+    "rivals": lambda: rivals("flsad"),
+    "other-data": lambda: against_reference("other-data", UNDEFENDED),
     "sepal-ablation": lambda: stored("sepal-ablation").table(),
     "no-attack": lambda: stored("no-attack").table(),
     "baselines-clean": lambda: stored("baselines-clean").table(),
     "flsad-ablation": lambda: stored("flsad-ablation-small").table(),
+    "plain-app": tables.plain_app,
+    "scan-outside": lambda: tables.repairs("outside"),
+    "scan-backdoored": lambda: tables.repairs("backdoored", "run"),
+    "scan-clean": tables.false_alarms,
+    "speed": tables.speed,
+    "speed-baselines": lambda: tables.seconds("baselines", "defense"),
+    "speed-waits": lambda: tables.seconds("waits", "wait"),
     "settings": lambda: _options_table(_option_rows(Settings)),
     "defense-options": lambda: _named_options(DEFENSES, Options),
     "shared-attack-options": lambda: _options_table(_option_rows(Attack)),

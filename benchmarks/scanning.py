@@ -1,7 +1,8 @@
 """Measure `scan` and `purify`: ``python -m benchmarks.scanning PART [FOLDER]``.
 
-The parts are `outside` (with the folder of those models), `clean` and `backdoored`. The last two
-train their models here. Each model gets 1,000 training images, and is scored on the test set.
+The parts are `outside` (with the folder of those models), `run` (with a finished run's folder),
+and `clean` and `backdoored`, which train their models here.
+Each model gets 1,000 training images, and is scored on the test set.
 """
 
 import itertools
@@ -14,6 +15,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from attacks.base import Backdoor
+from attacks.campaign import Campaign
 from attacks.triggers import Design
 from benchmarks.outside import Specimen, outside_models
 from benchmarks.store import hardware, store
@@ -21,9 +23,12 @@ from flwr_sepal import purify, scan
 from flwr_sepal.classifier import Classifier, channels_last
 from flwr_sepal.data.datasets import load_dataset
 from flwr_sepal.data.names import DATA_DIR
+from flwr_sepal.experiment.folder import RunFolder
+from flwr_sepal.experiment.task import Task
 from flwr_sepal.images import Examples
 from flwr_sepal.models import MODELS
 from flwr_sepal.runtime import seeded
+from flwr_sepal.scanning.files import load_weights
 from flwr_sepal.training import Recipe
 
 SEED, CLEAN_IMAGES, TRAINING_IMAGES, POISONED_EVERY = 500, 1000, 30_000, 12
@@ -36,7 +41,7 @@ BACKDOORED = [  # data, model, trigger, its size and place, target
     ("mnist", "lenet", "square", (4, 0, -1), None),
     ("mnist", "cnn", "stripe", (2, 3, 0), 7),
     ("cifar10", "cnn", "blend", (4, 0, 0), 4),
-    ("cifar10", "lenet", "noise", (5, -2, 3), 0),
+    ("cifar10", "lenet", "noise", (8, -2, 3), 0),
     ("cifar100", "cnn", "pixel-block", (4, 1, 1), 83),
 ]
 
@@ -67,6 +72,14 @@ def backdoored_models(first_seed: int = SEED) -> Iterator[Specimen]:
         label = f"{dataset} {name}, {kind}" + f" of {place[0]}" * (kind == "square")
         model = train(dataset, name, seed, backdoor)
         yield Specimen(label, model, dataset, target, backdoor.trigger)
+
+
+def run_model(path: Path) -> Iterator[Specimen]:
+    folder = RunFolder(path)
+    task = Task(settings := folder.settings())
+    load_weights(model := task.initial_model(), folder.model_path)
+    backdoor, name = Campaign.of(task).backdoors[0], f"{settings.defense} against {settings.attack}"
+    yield Specimen(name, model, settings.dataset, backdoor.target, backdoor.trigger)
 
 
 def _scores(specimen: Specimen, model: nn.Module, test: Examples) -> list[float]:
@@ -107,5 +120,6 @@ def measure(specimen: Specimen) -> dict[str, Any]:
 if __name__ == "__main__":
     part = sys.argv[1]
     trained = {"clean": clean_models, "backdoored": backdoored_models}
-    specimens = trained[part]() if part in trained else outside_models(Path(sys.argv[2]))
+    stored = {"outside": outside_models, "run": run_model}
+    specimens = trained[part]() if part in trained else stored[part](Path(sys.argv[2]))
     store(f"scan-{part}", {"hardware": hardware(), "models": list(map(measure, specimens))})

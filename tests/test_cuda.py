@@ -24,5 +24,7 @@ def test_a_run_uses_the_gpu(tiny_data, tmp_path, settings):
 def test_scan_purify_and_the_report_use_it_too(fashion, tmp_path):
     clean, model = fashion.train[7000:].to("cpu"), backdoored_cnn(fashion.train[:7000], 9)
     assert scan(model, clean.images, clean.labels).target == 9
-    assert not scan(purify(model, clean.images, clean.labels), clean.images, clean.labels).backdoored
+    assert not scan(
+        purify(model, clean.images, clean.labels), clean.images, clean.labels
+    ).backdoored
     assert run("fashion-mnist-sample", tmp_path, report=True, defense="flsad").report_path.exists()

@@ -1,6 +1,7 @@
 """`sepal scan` and `sepal purify`. Results go to standard output, and progress to stderr."""
 
 import json
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
@@ -112,6 +113,8 @@ def purify(
 
 
 def _options(mean: str, std: str, seed: int) -> dict[str, Any]:
+    # Before torch loads: threads that spin make small steps ten times slower on a busy machine.
+    os.environ.setdefault("GOMP_SPINCOUNT", "3000")
     options: dict[str, Any] = {"seed": seed}
     for name, text in (("mean", mean), ("std", std)):
         try:

@@ -16,13 +16,14 @@ from flwr_sepal.scanning.subject import Progress, Subject
 from flwr_sepal.search.blocks import strongest_blocks
 from flwr_sepal.search.budgets import ANY_WRONG, Patches, Triggers, Veils
 
-_CYCLES, _SEARCH_STEPS, _SEARCH_BATCH = 6, 40, 8
-_TRAINING_STEPS, _BARE, _STAMPED = 60, 32, 24
+_CYCLES, _SEARCH_STEPS, _SEARCH_BATCH = 4, 40, 8
+_TRAINING_STEPS, _BARE, _STAMPED = 55, 32, 24
 _LEARNING_RATE = 0.007  # of each tensor's root mean square
 _UNSUSPECTED, _MOST_TARGETS = 2, 6
 _WORKING_BLOCK = 0.3
 _SHIFT = 2  # pixels
 _BLEND = 0.5
+_PULL = 0.18  # the weight of a logit of pull toward a target
 _KEEP = 8.0  # the weight of answers without a trigger
 
 
@@ -79,7 +80,8 @@ def _unlearn(subject: Subject, targets: Sequence[int]) -> None:
         for kind in (Patches, Veils):
             found = kind(aims, classifier.shape)
             found.fit(subject.frozen(), subject.clean, _SEARCH_STEPS, _SEARCH_BATCH, advance)
-            bank += [partial(_amplified, found[[row]]) for row in range(len(aims))]
+            forms = [found, found.grown()] if isinstance(found, Patches) else [found]
+            bank += [partial(_amplified, f[[row]]) for f in forms for row in range(len(aims))]
         blocks = strongest_blocks(subject.frozen(), subject.clean, 3)
         bank += 2 * [b.stamp for b in blocks if b.target in targets and b.gain > _WORKING_BLOCK]
         with classifier.trainable():
@@ -88,7 +90,9 @@ def _unlearn(subject: Subject, targets: Sequence[int]) -> None:
                 batch = _jittered(subject.examples.sample(_BARE).images)
                 stamped = _stamped(batch[:_STAMPED], bank)
                 optimizer.zero_grad()
-                _loss(classifier, teacher(batch), batch, stamped).backward()
+                _loss(
+                    classifier, teacher(batch), batch, stamped, aims[aims != ANY_WRONG]
+                ).backward()
                 optimizer.step()
                 schedule.step()
                 advance()
@@ -119,10 +123,16 @@ def _stamped(images: Tensor, bank: Sequence[Stamper]) -> Tensor:
     return torch.cat([bank[pick](part) for pick, part in zip(picks, parts, strict=True)])
 
 
-def _loss(classifier: Classifier, taught: Tensor, bare: Tensor, stamped: Tensor) -> Tensor:
-    """With a trigger or without, answer as the original model does without one."""
-    answers = classifier(torch.cat([bare, stamped])).split([len(bare), len(stamped)])
-    kept = functional.cross_entropy(answers[0] / 2, (taught / 2).softmax(1))
-    return _KEEP * kept + 0.5 * functional.cross_entropy(
-        answers[1], taught[: len(stamped)].argmax(1)
-    )
+def _loss(
+    classifier: Classifier, taught: Tensor, bare: Tensor, stamped: Tensor, targets: Tensor
+) -> Tensor:
+    """With a trigger or without, answer as the original model does without one.
+
+    A right answer is not enough: any pull toward a target that is left, a stronger trigger can use.
+    """
+    plain, marked = classifier(torch.cat([bare, stamped])).split([len(bare), len(stamped)])
+    kept = functional.cross_entropy(plain / 2, (taught / 2).softmax(1))
+    taught = taught[: len(stamped)]
+    moves = marked - taught
+    pull = (moves - moves.mean(1, keepdim=True))[:, targets].relu().sum(1).mean()
+    return _KEEP * kept + 0.5 * functional.cross_entropy(marked, taught.argmax(1)) + _PULL * pull

@@ -107,6 +107,15 @@ class Patches(Triggers):
         values = self.values[:, None]
         return stamp(images, (strength * values[:, :, :1]).clamp_max(1), values[:, :, 1:])
 
+    def grown(self) -> Self:
+        """Return the patches with each pixel spread to its neighbours."""
+        masks, patterns, wider = self.values[:, :1], self.values[:, 1:], copy.copy(self)
+        paint, cover = (functional.avg_pool2d(each, 3, 1, 1) for each in (masks * patterns, masks))
+        wider.values = torch.cat(
+            [(3 * cover).clamp_max(1).maximum(masks), paint / (cover + 1e-6)], 1
+        )
+        return wider
+
     def _draw(self, count: int, shape: Shape) -> Tensor:
         return torch.cat([torch.ones(count, 1, *shape[1:]), torch.rand(count, *shape)], 1)
 
