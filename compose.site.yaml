@@ -1,4 +1,4 @@
-# One node with its own data, for a server on another host. Use this file alone.
+# One node with its own data, for a server on another host. Use it without compose.yaml.
 name: sepal-site
 
 services:

@@ -64,7 +64,8 @@ class Reply:
         """View the arrays, which must have the model's keys, shapes and dtypes. Do not write."""
         if odd := sorted(self.arrays.keys() ^ model.keys()):
             raise MalformedError(f"array {odd[0][:80]!r} is in only one of the reply and the model")
-        return {key: _read_array(key, self.arrays[key], like) for key, like in model.items()}
+        with warnings.catch_warnings(action="ignore"):  # torch has no read-only tensors
+            return {key: _read_array(key, self.arrays[key], like) for key, like in model.items()}
 
 
 def encode(tensor: Tensor) -> bytes:
@@ -98,8 +99,7 @@ def _view(key: str, data: bytes, expected: NDArray[Any]) -> NDArray[Any]:
 def _read_array(key: str, data: bytes, like: Tensor) -> Tensor:
     if len(data) > like.nbytes + _HEADER_BYTES:
         raise MalformedError(f"array {key!r} is larger than the model's")
-    with warnings.catch_warnings(action="ignore"):  # torch has no read-only tensors
-        values = torch.from_numpy(_view(key, data, like.numpy()))
+    values = torch.from_numpy(_view(key, data, like.numpy()))
     if values.dtype == torch.int64:  # a counter: one node could raise it until all are refused
         return values.clamp(-int(LARGEST_VALUE), int(LARGEST_VALUE))
     if values.numel():

@@ -224,7 +224,8 @@ def test_a_site_joins_and_a_second_start_spares_the_run(project, engine, tiny_da
     (data / "net.py").write_text(
         "from torch import nn\ndef make(): return nn.Sequential(nn.Flatten(), nn.Linear(196, 4))"
     )
-    site = project({}, "compose.site.yaml", site_data=data / "clinic", **address)
+    own = {"site_data": data / "clinic", "data": data}
+    site = project({}, "compose.site.yaml", "compose.site-model.yaml", **own, **address)
     site("build")
     (sites / "clinic.pub").write_text(site("run", "--rm", "-T", "key"))
     settings = {"dataset": "data/tiny.npz", "defense": "fedavg", "rounds": 1, "out": "runs/one"}

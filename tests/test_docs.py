@@ -9,10 +9,14 @@ import sys
 
 import pytest
 import torch
+import typer
 from flwr.app import ArrayRecord
-from helpers import ROOT, tiny_settings
+from helpers import ROOT, backdoored_cnn, tiny_settings
+from PIL import Image
+from typer.testing import CliRunner
 
 from benchmarks.publish import PAGES, render
+from flwr_sepal.cli import app
 from flwr_sepal.experiment.app import APP_PACKAGES
 from flwr_sepal.experiment.files import read_experiment
 from flwr_sepal.experiment.folder import RunFolder
@@ -31,7 +35,7 @@ def test_generated_tables_are_current(page):
     assert page.read_text("utf-8") == render(page), "run: python -m benchmarks.publish"
 
 
-def test_the_library_examples(fashion):
+def test_the_library_examples(fashion, tmp_path, monkeypatch):
     data = fashion.train[:200].to("cpu")
     dataset = torch.utils.data.TensorDataset(data.images, data.labels)
     names = {
@@ -44,6 +48,50 @@ def test_the_library_examples(fashion):
     names["strategy"].start(LocalGrid(names["app"], 2), initial, num_rounds=1)
     verdicts = names["strategy"].record.verdicts.values()
     assert max(verdict.evidence["surrogate-accuracy"] for verdict in verdicts) > 0.2
+
+    monkeypatch.chdir(tmp_path)
+    (code,) = blocks("docs/reports.md", "python")
+    exec(code, names | {"grid": LocalGrid(names["app"], 2), "initial_arrays": initial})
+    assert "Surrogate images" in (tmp_path / "report.html").read_text("utf-8")
+
+
+def test_the_scanning_example(fashion, capsys):
+    clean, model = fashion.train[7000:].to("cpu"), backdoored_cnn(fashion.train[:7000], 9)
+    (code,) = blocks("docs/scanning.md", "python")
+    exec(code, names := {"model": model, "images": clean.images, "labels": clean.labels})
+    assert f"# {capsys.readouterr().out}" in code
+    assert names["model"] is not model
+
+
+def test_a_users_own_folder_and_model_from_run_to_report(fashion, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for number, label in enumerate(fashion.test.labels[:200].tolist()):
+        (folder := tmp_path / "pictures" / f"sorte {label} é").mkdir(parents=True, exist_ok=True)
+        Image.fromarray(fashion.test.images[number, 0].numpy()).save(folder / f"{number}.PNG")
+    (tmp_path / "net.py").write_text(*blocks("docs/own-data.md", "python"))
+    (command,) = blocks("docs/own-data.md", "sh")
+    brief = ["rounds=1", "clients=2", "--out", "runs/first"]
+    assert CliRunner().invoke(app, [*shlex.split(command)[1:], *brief]).exit_code == 0
+    assert "class 2 (sorte 2 é)" in (tmp_path / "runs/first/report.html").read_text("utf-8")
+    shutil.copytree("runs/first", "runs/second")
+    for line in blocks("docs/reports.md", "sh")[0].splitlines():
+        assert CliRunner().invoke(app, shlex.split(line, comments=True)[1:]).exit_code == 0
+    assert (tmp_path / "comparison.html").exists()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_and_commands_exist(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        target = page.parent / path if path else page
+        assert target.exists()
+        titles = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.M) if anchor else [""]
+        assert anchor in [
+            re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles
+        ]
+    commands = typer.main.get_command(app).commands
+    for line in re.findall(r"^sepal (.*)", "".join(blocks(page, "sh")), re.M):
+        name, *arguments = shlex.split(line, comments=True)
+        commands[name].make_context(name, arguments)
 
 
 def test_the_experiment_and_sweep_files(tmp_path):

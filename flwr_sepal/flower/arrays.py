@@ -15,7 +15,7 @@ def to_weights(record: ArrayRecord) -> Weights:
 
 def to_array(data: bytes, like: torch.Tensor) -> Array:
     """Wrap an array that is already encoded."""
-    return Array(str(like.numpy().dtype), tuple(like.shape), NUMPY, data)
+    return Array(str(like.dtype).removeprefix("torch."), tuple(like.shape), NUMPY, data)
 
 
 def to_record(weights: Weights) -> ArrayRecord:

@@ -6,11 +6,11 @@ from collections.abc import Iterable, Mapping
 from logging import INFO
 from typing import Any, Unpack, cast
 
-from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
+from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 from flwr.common import log
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
-from torch import nn
+from torch import Tensor, nn
 
 from flwr_sepal.defense import Round
 from flwr_sepal.flower import inner
@@ -116,6 +116,7 @@ class Defended(Guarded, Strategy):
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
         answers, metrics = self._answers(replies), MetricRecord()
+        encoded: dict[Tensor, Array] = {}  # what purification leaves alone is not encoded again
         if self._sender:
             self._sender.confirm(answers.values())
 
@@ -131,13 +132,21 @@ class Defended(Guarded, Strategy):
                 server_round, self._rewrite(records, answers)
             )
             metrics.update(reported or {})
-            return None if arrays is None else self._named(to_weights(arrays))
+            if arrays is None:
+                return None
+            decoded = to_weights(arrays)
+            encoded.update({decoded[name]: arrays[name] for name in decoded})
+            return self._named(decoded)
 
         read = {node: self._read(message, training=True) for node, message in answers.items()}
         weights = self.guard.train(self._round, self._sent, read, aggregate)
         assert self.record is not None
         metrics.update(self.record.metrics())
-        return None if weights is None else self._to_record(weights), metrics
+        if weights is None:
+            return None, metrics
+        named = {name: weights[key] for name, key in self._names.items()}
+        fresh = to_record({name: value for name, value in named.items() if value not in encoded})
+        return ArrayRecord({n: encoded.get(v) or fresh[n] for n, v in named.items()}), metrics
 
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
@@ -202,9 +211,6 @@ class Defended(Guarded, Strategy):
         return ArrayRecord(
             {name: to_array(arrays[key], like[key]) for name, key in self._names.items()}
         )
-
-    def _to_record(self, weights: Weights) -> ArrayRecord:
-        return to_record({name: weights[key] for name, key in self._names.items()})
 
 
 def _usual_name(records: Iterable[Iterable[str]], default: str) -> str:
