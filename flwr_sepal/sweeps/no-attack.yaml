@@ -1,7 +1,7 @@
 extends: standard
 description: What the default defense costs when nobody attacks.
 columns: [MA, honest rejected]
-seeds: [2, 3, 4]
+seeds: [2]
 settings: {attack: none}
 grid:
   data:
