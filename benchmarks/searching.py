@@ -51,7 +51,8 @@ def cost(scratch: Path, base: Row = STANDARD) -> dict[str, Any]:
 
 def search(scratch: Path, base: Row = STANDARD, steps: int = cleanse.STEPS) -> dict[str, Any]:
     """Judge a round with both defenses, and the very updates that SuDA got with the plain loop."""
-    short, judge, last = {**base, "rounds": _WARM_ROUNDS + 2}, SuDA.judge, []
+    short, judge = {**base, "rounds": _WARM_ROUNDS + 2}, SuDA.judge
+    last: list[tuple[SuDA, Round]] = []
 
     def noted(defense: SuDA, round: Round) -> list[Verdict]:
         last[:] = [(defense, round)]

@@ -100,7 +100,7 @@ def _targets() -> Iterator[tuple[str, str, str, str, bool]]:
 
 def speed() -> str:
     rows = [[*row, "yes" if met else "NO"] for *row, met in _targets()]
-    text = markdown_table(["measure", "measured", "ratio", "target", "met"], rows)  # type: ignore[arg-type]
+    text = markdown_table(["measure", "measured", "ratio", "target", "met"], rows)
     if rejections := _figures("search").get("rejections"):
         counts = {
             (role, who): f"{sum(each[who] for each in own)} of {len(own)}"

@@ -36,7 +36,7 @@ def main(grid: Grid, context: Context) -> None:
     torch.set_num_threads(asked.threads)
     folder, roster = RunFolder.claim(asked.out, asked.resume), Roster(grid, asked)
     mistyped = {key: value for key, value in context.run_config.items() if key in faults}
-    settings = check(roster.settings.model_dump() | mistyped)
+    settings = check(folder.with_stored_options(roster.settings.model_dump()) | mistyped)
     with folder.writing():
         RunFolder.claim(str(folder.path), asked.resume)  # another run may have come meanwhile
         folder.refuse_changes(settings.portable())

@@ -105,7 +105,8 @@ def test_a_reply_that_cannot_be_decoded_costs_only_that_reply(monkeypatch, caplo
 
 
 def node_with(config, dataset):
-    briefing = RecordDict({BRIEFING: ConfigRecord({"clients": 2, "attackers": 0})})
+    layout = {"shape": [1, 14, 14], "classes": list("0123")}
+    briefing = RecordDict({BRIEFING: ConfigRecord({"clients": 2, "attackers": 0} | layout)})
     context = Context(1, 11, config, RecordDict(), {"dataset": dataset})
     return Node.of(Message(briefing, 11, "train"), context)
 

@@ -61,7 +61,20 @@ def test_a_split_that_richness_does_not_explain_convicts_any_number(attackers):
 
 def test_an_ordinary_feature_is_no_trigger():
     assert charge([4 + 4 * rich for rich in RICHNESS]).suspicion < 0
-    assert charge([10.0] * 4 + [0.0] * 6, stray=0.8).suspicion < 0
+    assert charge([10.0] * 4 + [2.0, -3, 1, -2, 2, -1], stray=0.8).suspicion < 0
+
+
+def test_bystanders_that_all_ignore_a_pattern_make_it_more_suspect():
+    quiet, scattered = (charge([10.0] * 4 + [each, -each] * 3) for each in (0.1, 1.4))
+    assert quiet.suspicion > scattered.suspicion + 0.3
+
+
+def test_richness_that_came_with_the_reaction_is_no_excuse():
+    gains = [4 + 4 * rich for rich in RICHNESS]
+    lasting, sudden = charge(gains), charge(gains)
+    for key, reaction in sudden.reactions.items():
+        sudden.reactions[key] = reaction._replace(habit=-reaction.richness)
+    assert sudden.weigh() > lasting.suspicion + 2
 
 
 def test_feigned_richness_does_not_excuse_a_patch():

@@ -17,7 +17,7 @@ import yaml
 from filelock import FileLock, Timeout
 
 from flwr_sepal.errors import SetupError
-from flwr_sepal.experiment.files import read_mapping
+from flwr_sepal.experiment.files import hyphenate, merge, read_mapping
 from flwr_sepal.experiment.settings import Settings
 from flwr_sepal.storage import (
     FORMAT_KEY,
@@ -117,6 +117,15 @@ class RunFolder:
         if not self.config_path.is_file():
             raise SetupError(f"{self.path} is no run folder: it has no config.yaml")
         return Settings.parse(read_mapping(self.config_path))
+
+    def with_stored_options(self, values: Row) -> dict[str, Any]:
+        """Give options that are not set the values that the run began with, since their defaults
+        may have changed."""
+        stored = self.settings().portable() if self.config_path.exists() else {}
+        kinds = [kind for kind in ("defense", "attack") if stored.get(kind) == values[kind]]
+        return merge(
+            {f"{kind}-options": stored[f"{kind}-options"] for kind in kinds}, hyphenate(values)
+        )
 
     def refuse_changes(self, settings: Row) -> None:
         """Name each setting that differs from those that the stored run began with."""

@@ -134,5 +134,5 @@ def _loss(
     kept = functional.cross_entropy(plain / 2, (taught / 2).softmax(1))
     taught = taught[: len(stamped)]
     moves = marked - taught
-    pull = (moves - moves.mean(1, keepdim=True))[:, targets].relu().sum(1).mean()
+    pull: Tensor = (moves - moves.mean(1, keepdim=True))[:, targets].relu().sum(1).mean()
     return _KEEP * kept + 0.5 * functional.cross_entropy(marked, taught.argmax(1)) + _PULL * pull
