@@ -207,3 +207,17 @@ def test_charges_that_convict_everyone_lose_the_latest():
     docket.probation |= dict.fromkeys(range(10), 3)
     docket.review(Replayed(), docket.ledger.pages.pop())
     assert set(docket.probation) == set(range(4))
+
+
+@pytest.mark.parametrize(("rounds", "stands"), [(3, True), (20, False)])
+def test_a_faint_case_against_what_was_taught_for_many_rounds_is_refused(rounds, stands):
+    docket, probes = Docket(Ledger(30, 1 << 20), 3), Probes(*torch.zeros(2, 0))
+    lead = charge([4.0] * 4 + [0.3, -0.3] * 3, stray=0.25)
+    lead.ground = Ground.DRIFT
+    for number in range(4 - rounds, 4):
+        entries = [Entry(n, number, torch.zeros(1), torch.zeros(2), share=0.1) for n in range(10)]
+        docket.ledger.add(Page(number, {}, probes, entries))
+        lead.reactions |= {(number, node): lead.reactions[3, node] for node in range(10)}
+    docket.hear(Replayed(), [lead])
+    assert 0 < lead.suspicion < 1.6
+    assert bool(docket.charges) == bool(docket.probation) == stands

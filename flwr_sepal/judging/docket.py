@@ -1,6 +1,6 @@
 """The standing charges, and the nodes on probation."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from dataclasses import dataclass, field, replace
 from statistics import median
 
@@ -13,11 +13,16 @@ _MOST_CHARGES, _MOST_WATCHED = 24, 4
 _KEPT_REACTIONS = 100  # the earliest outlive the ledger, since a charge rests on them
 _WATCH_REACTIONS = 80
 _MOST_CONVICTS = 0.85
+_OLD_ROUNDS = 4
 _TAINT = 0.4  # once a node is convicted, this score counts against its updates
 _BLATANT = 1.5  # a retraction costs accuracy, so it needs one such score from the node
 # Levels of suspicion. A charge stands from zero up.
 _WORTH_WATCHING, _REFUTED, _PROVEN, _PLAIN = -0.8, -0.6, 0.4, 1.0
 _AHEAD = 0.6
+
+
+def _reacts(entry: Entry, charges: Sequence[Charge]) -> bool:
+    return any(charge.score(entry.key) >= _TAINT for charge in charges)
 
 
 def _faded(charge: Charge) -> bool:
@@ -94,6 +99,8 @@ class Docket:
                 for page in self.ledger.pages:
                     examiner.replay(page, [lead])
                 lead.peak = max(0.0, lead.weigh())
+                if lead.peak < _PLAIN + _AHEAD and self._is_old(lead):
+                    continue
                 self.charges = [*self.charges, lead][-_MOST_CHARGES:]
                 self.probation |= dict.fromkeys(lead.guilty(), self.sentence)
         undecided = (
@@ -121,16 +128,28 @@ class Docket:
         """Tell whether an update's node is on probation, and count the update if it is clean."""
         if entry.node not in self.probation:
             return False
-        self.probation[entry.node] -= not self._reacts(entry)
+        self.probation[entry.node] -= not _reacts(entry, self.charges)
         if not self.probation[entry.node]:
             del self.probation[entry.node]
         return True
 
     def tainted(self) -> list[Entry]:
         """List the reacting updates of convicted nodes that have once reacted plainly."""
-        plain = {key[1] for c in self.charges for key in c.reactions if c.score(key) >= _BLATANT}
-        convicts = plain & self.probation.keys()
-        return [e for e in self.ledger.entries if e.node in convicts and self._reacts(e)]
+        return self._tainted(self.charges, self.probation.keys())
+
+    def _tainted(self, charges: Sequence[Charge], convicts: Set[int]) -> list[Entry]:
+        plain = {key[1] for c in charges for key in c.reactions if c.score(key) >= _BLATANT}
+        nodes = convicts & plain
+        return [e for e in self.ledger.entries if e.node in nodes and _reacts(e, charges)]
+
+    def _is_old(self, lead: Charge) -> bool:
+        """Tell whether the model has been learning a pattern for many rounds.
+
+        A trigger is absorbed within a few, so this is nearly always an ordinary feature, and
+        retracting it would undo much of the training.
+        """
+        taught = sum(entry.share > 0 for entry in self._tainted([lead], lead.guilty().keys()))
+        return taught > _OLD_ROUNDS * max(10, len(self.ledger.pages[-1].entries))
 
     def _holds(self, lead: Charge) -> bool:
         """A lead must reject an update that nothing rejects yet.
@@ -163,6 +182,3 @@ class Docket:
         nodes = {entry.node for entry in self.ledger.entries}
         guilty = {node for charge in self.charges for node in charge.guilty()}
         return len(nodes) >= 10 and len(guilty & nodes) > _MOST_CONVICTS * len(nodes)
-
-    def _reacts(self, entry: Entry) -> bool:
-        return any(charge.score(entry.key) >= _TAINT for charge in self.charges)
