@@ -159,4 +159,4 @@ class Story:
 
 def _role(verdicts: Sequence[Row]) -> str:
     roles = {verdict.get("role", "") for verdict in verdicts}
-    return "attacker" if "attacker" in roles else min(roles)
+    return "attacker" if roles & {"attacker", "dormant"} else min(roles)
