@@ -7,4 +7,4 @@ class Sepal(flwr_sepal.Sepal):
     """The app sets clean data aside whatever the defense, so here Sepal uses it only on request."""
 
     use_clean_data: bool = False
-    """Probe, repair and check repairs on the server's clean data."""
+    """Make and check repairs on the server's clean data."""

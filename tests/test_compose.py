@@ -107,7 +107,11 @@ def project(compose, engine, base, tmp_path):
     yield make
     for each in made:
         print(each("logs", "--tail=60"))
-        each("down", "--volumes", "--rmi=local", "--timeout=1")
+        each("down", "--volumes", "--timeout=1")
+    for each in made:  # projects share images, so all their containers go first
+        for image in engine.images.list(f"{each.name}*"):
+            for tag in [tag for tag in image.tags if tag.startswith(each.name)]:
+                engine.images.remove(tag, force=True)
 
 
 def python_in(container):

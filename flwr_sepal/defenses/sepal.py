@@ -57,7 +57,7 @@ class Sepal(Defense):
     steering: bool = True
     """Sample convicted nodes rarely."""
     use_clean_data: bool = True
-    """Probe, repair and check repairs on the server's clean data, if there is any."""
+    """Make and check repairs on the server's clean data, if there is any."""
     vaccinate: bool = False
     """Send convicted triggers to the nodes. Those that call `receive_vaccine` unlearn them."""
 

@@ -54,7 +54,7 @@ class Examiner:
         base = round.model | statistics_quantile([u.weights for u in round.updates], 0.5)
         start = flatten(base, parameters)
         self.reference.load(unflatten(start + mean_change(changes), base, parameters))
-        probes, weights = Probes.make(self.reference, self.clean), base
+        probes, weights = Probes.make(self.reference), base
         if statistics:
             calibration = Calibration(self.reference, torch.cat([probes.blobs, probes.lookalikes]))
 

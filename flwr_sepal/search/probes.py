@@ -55,11 +55,6 @@ class Probes:
     lookalikes: Tensor
 
     @classmethod
-    def make(cls, classifier: Classifier, clean: Examples | None = None) -> Self:
-        """Draw probes. With clean data, both kinds are real images."""
-        if clean is None:
-            blobs = make_blobs(_BLOBS, classifier.shape).to(classifier.device)
-            return cls(blobs, make_lookalikes(classifier, _LOOKALIKES).images)
-        wanted = spread_labels(_LOOKALIKES, classifier.classes)
-        chances = (clean.labels.cpu() == wanted[:, None]) + 1e-9
-        return cls(clean.sample(_BLOBS).images, clean.images[chances.multinomial(1)[:, 0]])
+    def make(cls, classifier: Classifier) -> Self:
+        blobs = make_blobs(_BLOBS, classifier.shape).to(classifier.device)
+        return cls(blobs, make_lookalikes(classifier, _LOOKALIKES).images)
