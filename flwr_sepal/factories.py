@@ -67,17 +67,13 @@ class Factory:
         if self.folder and not self.file:
             raise SetupError(f"model: there is no module {self.module} in {self.folder}")
         added = [str(self.folder)] if self.folder and str(self.folder) not in sys.path else []
-        before = list(sys.path)
         try:
             sys.path[:0] = added
             found: Any = importlib.import_module(self.module)
         except (Exception, SystemExit) as error:
             raise SetupError(f"model: importing {self.module} failed ({error!r})") from error
         finally:  # its neighbours stay importable, but must not shadow anything else
-            sys.path[:] = [
-                *(each for each in sys.path if each not in added or each in before),
-                *added,
-            ]
+            sys.path[:] = [each for each in sys.path if each not in added] + added
         if self.file and os.path.realpath(getattr(found, "__file__", "") or "") != os.path.realpath(
             self.file
         ):

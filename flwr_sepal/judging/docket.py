@@ -169,13 +169,11 @@ class Docket:
             return lead.suspicion >= _PROVEN
         rivals = [each.suspicion for each in self.charges if each.shift.target == lead.shift.target]
         known = bool(rivals) and lead.suspicion >= min(_PLAIN, max(rivals))
-        plain = lead.suspicion >= _PLAIN + (
-            0 if rivals or lead.ground is not Ground.GROUP else _AHEAD
-        )
+        known = known or all(map(_faded, self.charges))
+        flattered = lead.ground is Ground.GROUP and not rivals
+        plain = lead.suspicion >= _PLAIN + (_AHEAD if flattered else 0)
         convicts = {key for key in lead.reactions if key[1] in self.probation}
-        return (known or all(map(_faded, self.charges))) + plain + (
-            replace(lead).weigh(convicts) >= 0
-        ) >= 2
+        return known + plain + (replace(lead).weigh(convicts) >= 0) >= 2
 
     def _overreaches(self) -> bool:
         """Tell whether the charges convict more nodes than the threat model allows."""

@@ -149,8 +149,10 @@ def examine(subject: Subject) -> Finding:
 def _suspect_block(subject: Subject) -> list[Trigger]:
     """A large trigger is no smaller than natural ones. But a plain one turns every image, while
     rectangles that merely confuse a model do so for several classes."""
+    if subject.classifier.classes < 5:
+        return []
     best, other, *_ = strongest_blocks(subject.frozen(), subject.clean, 3)
-    if best.gain < _BLOCK_SUSPECT or other.gain > _BLOCK_ALONE or subject.classifier.classes < 5:
+    if best.gain < _BLOCK_SUSPECT or other.gain > _BLOCK_ALONE:
         return []
     size = float(best.pattern.abs().mean())
     return [Trigger(best.target, "block", size, None, 100 * best.gain, best.picture())]
