@@ -111,8 +111,7 @@ class Guard:
             repair = _finite(Repair(_sound(aggregate, round.model)))
         if (before := repair.weights) is not None:
             with self._stage("purify", number):
-                repair = self.defense.purify(round, before)
-                repair = repair if repair.weights is before else _finite(repair)
+                repair = _finite(self.defense.purify(round, dict(before)), checked=before)
         after, keys, repaired = repair.weights, self.bench.parameter_keys, False
         if before and after and (repaired := any(after[key] is not before[key] for key in keys)):
             self.journal.latest_repair = Repaired(number, before, after, repair.removed)
@@ -260,10 +259,14 @@ def _distinct(weights: Weights, model: Weights) -> Weights:
     return weights | {keys[0]: model[keys[0]] + 1e-6 * (1 + model[keys[0]].abs())}
 
 
-def _finite(repair: Repair) -> Repair:
-    if repair.weights and not all(
-        np.isfinite(value.numpy()).all() for value in repair.weights.values()
-    ):
+def _finite(repair: Repair, checked: Weights | None = None) -> Repair:
+    """Tensors of `checked` are skipped, unless they have been written to."""
+    fresh = (
+        value
+        for key, value in (repair.weights or {}).items()
+        if value is not (checked or {}).get(key) or value._version
+    )
+    if not all(np.isfinite(value.numpy()).all() for value in fresh):
         return Repair(None, {"refused": "the new model has weights that are not finite"})
     return repair
 

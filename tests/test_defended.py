@@ -216,3 +216,13 @@ def test_a_wrong_input_shape_and_wrong_clean_data_are_named():
     clean = torch.rand(2, 8, 8), torch.tensor([0, 4])
     with pytest.raises(SetupError, match="2 problems"):
         Defended(FedAvg(), model=cnn(SHAPE, 4), input_shape=SHAPE, clean_data=clean)
+
+
+@pytest.mark.parametrize(("factor", "expected"), [(2.0, [6.0]), (torch.nan, None)])
+def test_a_defense_may_purify_in_place(factor, expected):
+    class InPlace(Defense):
+        def purify(self, round, aggregate):
+            aggregate["w"].mul_(factor)
+            return super().purify(round, aggregate)
+
+    assert aggregate(InPlace(), [2, 4])[0] == expected

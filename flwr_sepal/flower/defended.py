@@ -145,6 +145,7 @@ class Defended(Guarded, Strategy):
         if weights is None:
             return None, metrics
         named = {name: weights[key] for name, key in self._names.items()}
+        encoded = {tensor: array for tensor, array in encoded.items() if not tensor._version}
         fresh = to_record({name: value for name, value in named.items() if value not in encoded})
         return ArrayRecord({n: encoded.get(v) or fresh[n] for n, v in named.items()}), metrics
 
