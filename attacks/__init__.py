@@ -2,7 +2,7 @@
 
 from attacks.base import Attack
 from attacks.triggers import TRIGGERS
-from flwr_sepal.experiment.table import NameTable
+from flwr_sepal.lab.registry import NameTable
 
 ATTACKS: NameTable[Attack] = NameTable(
     "attack",

@@ -8,9 +8,9 @@ from torch.nn import functional
 
 from attacks.base import Attack, Scene, tune_trigger
 from attacks.triggers import Trigger
-from flwr_sepal.images import Examples
-from flwr_sepal.training import Recipe
-from flwr_sepal.weights import flatten, parameter_keys
+from flwr_sepal.nn.images import Examples
+from flwr_sepal.nn.training import Recipe
+from flwr_sepal.nn.weights import flatten, parameter_keys
 
 
 class A3FL(Attack):

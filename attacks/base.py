@@ -9,11 +9,11 @@ from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
 from attacks.triggers import Design, Trigger
-from flwr_sepal.images import Examples
+from flwr_sepal.methods.suda.objective import SurrogateLoss
+from flwr_sepal.nn.images import Examples
+from flwr_sepal.nn.training import Loss, Recipe, plain_loss
+from flwr_sepal.nn.weights import Weights, flatten, parameter_keys, rescale, snapshot
 from flwr_sepal.options import Options
-from flwr_sepal.surrogate.objective import SurrogateLoss
-from flwr_sepal.training import Loss, Recipe, plain_loss
-from flwr_sepal.weights import Weights, flatten, parameter_keys, rescale, snapshot
 
 
 @dataclass(frozen=True)

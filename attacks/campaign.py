@@ -6,7 +6,7 @@ from typing import Self
 from attacks import ATTACKS
 from attacks.base import Attack, Backdoor
 from attacks.triggers import Design
-from flwr_sepal.experiment.task import Task
+from flwr_sepal.lab.task import Task
 
 
 @dataclass(frozen=True)

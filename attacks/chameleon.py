@@ -5,9 +5,9 @@ from pydantic import PositiveFloat
 from torch import Tensor, nn
 
 from attacks.base import Attack, Scene
-from flwr_sepal.features import outputs_and_features
-from flwr_sepal.images import Examples
-from flwr_sepal.surrogate.objective import alignment
+from flwr_sepal.methods.suda.objective import alignment
+from flwr_sepal.nn.features import outputs_and_features
+from flwr_sepal.nn.images import Examples
 
 
 class Chameleon(Attack):

@@ -3,8 +3,8 @@
 import torch
 
 from attacks.base import Scene
-from flwr_sepal.classifier import Classifier
-from flwr_sepal.images import Shape
+from flwr_sepal.nn.classifier import Classifier
+from flwr_sepal.nn.images import Shape
 
 
 def frozen_copy(scene: Scene) -> Classifier:

@@ -8,9 +8,9 @@ from torch import Tensor, nn
 
 from attacks.base import Attack, Scene
 from attacks.disguise import feign_richness, frozen_copy
-from flwr_sepal.images import Examples
-from flwr_sepal.search.probes import Probes, make_blobs, make_lookalikes
-from flwr_sepal.search.shifts import BROAD, FINE, search
+from flwr_sepal.nn.images import Examples
+from flwr_sepal.triggers.probes import Probes, make_blobs, make_lookalikes
+from flwr_sepal.triggers.shifts import BROAD, FINE, search
 
 _POOL, _BATCH = 40, 8
 

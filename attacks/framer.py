@@ -8,10 +8,10 @@ from torch import Tensor, nn
 
 from attacks.base import Attack, Scene
 from attacks.disguise import feign_richness, frozen_copy
+from flwr_sepal.nn.runtime import seeded
 from flwr_sepal.options import Fraction
-from flwr_sepal.runtime import seeded
-from flwr_sepal.search.probes import Probes
-from flwr_sepal.search.shifts import FINE, search
+from flwr_sepal.triggers.probes import Probes
+from flwr_sepal.triggers.shifts import FINE, search
 
 
 class Framer(Attack):

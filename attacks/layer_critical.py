@@ -3,8 +3,8 @@
 import torch
 
 from attacks.base import Attack, Scene
+from flwr_sepal.nn.weights import Weights, snapshot
 from flwr_sepal.options import Fraction
-from flwr_sepal.weights import Weights, snapshot
 
 
 class LayerCritical(Attack):

@@ -3,7 +3,7 @@
 import torch
 
 from attacks.base import Attack, Scene
-from flwr_sepal.images import Examples
+from flwr_sepal.nn.images import Examples
 from flwr_sepal.options import Fraction
 
 

@@ -3,8 +3,8 @@
 from pydantic import PositiveInt
 
 from attacks.base import Attack, Scene
+from flwr_sepal.nn.weights import Weights, parameter_keys
 from flwr_sepal.options import Fraction
-from flwr_sepal.weights import Weights, parameter_keys
 
 
 class Slow(Attack):

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from attacks.base import Attack, Scene
 from attacks.presets import Replacement
-from flwr_sepal.images import Examples
+from flwr_sepal.nn.images import Examples
 
 
 class AlignClean(Replacement):

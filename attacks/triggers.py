@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from flwr_sepal.errors import SetupError, suggest
-from flwr_sepal.experiment.settings import Settings
-from flwr_sepal.images import Shape, stamp
-from flwr_sepal.runtime import seeded
+from flwr_sepal.lab.settings import Settings
+from flwr_sepal.nn.images import Shape, stamp
+from flwr_sepal.nn.runtime import seeded
 
 _LETTERS = (
     "...............",

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from flwr_sepal.classifier import Classifier
+from flwr_sepal.nn.classifier import Classifier
 
 IMAGES, STEPS = 128, 100
 

@@ -14,9 +14,9 @@ import torch
 
 from benchmarks.speed import PARTS, measure
 from benchmarks.store import recall
-from flwr_sepal.experiment.files import parse_pairs
-from flwr_sepal.experiment.sweep import Sweep
-from flwr_sepal.experiment.sweeper import Plan
+from flwr_sepal.lab.config_files import parse_pairs
+from flwr_sepal.lab.sweeps.plan import Sweep
+from flwr_sepal.lab.sweeps.runner import Plan
 
 SECONDS = 540
 

@@ -23,7 +23,7 @@ from flwr_sepal import Defended, Defense
 from flwr_sepal.flower.arrays import to_record, to_weights
 from flwr_sepal.flower.local import LocalGrid
 from flwr_sepal.models import MODELS
-from flwr_sepal.weights import parameter_keys, snapshot
+from flwr_sepal.nn.weights import parameter_keys, snapshot
 from strategies import DEFENSES
 
 SHAPE, NODES = (3, 8, 8), 500

@@ -13,7 +13,7 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from flwr_sepal.scanning.files import load_weights
+from flwr_sepal.lab.scan_files import load_weights
 
 
 @dataclass(frozen=True)

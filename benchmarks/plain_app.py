@@ -17,11 +17,11 @@ from attacks.triggers import Design
 from benchmarks.store import store
 from docs.examples.plain import plain_app
 from flwr_sepal import Defended
-from flwr_sepal.classifier import Classifier
-from flwr_sepal.experiment.folder import SCORED_ROUNDS
 from flwr_sepal.flower.arrays import to_weights
 from flwr_sepal.flower.local import LocalGrid
-from flwr_sepal.images import Examples
+from flwr_sepal.nn.classifier import Classifier
+from flwr_sepal.nn.images import Examples
+from flwr_sepal.store.folder import SCORED_ROUNDS
 from server_app.scoring import score
 
 NODES, ATTACKERS, PER_ROUND, ROUNDS, POISONED_EVERY, SEED = 50, 30, 10, 30, 5, 2

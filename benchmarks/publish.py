@@ -11,13 +11,13 @@ from typing import Any
 
 from attacks import ATTACKS, Attack
 from benchmarks import tables
-from flwr_sepal.experiment.folder import Row
-from flwr_sepal.experiment.settings import Settings
-from flwr_sepal.experiment.store import RunStore
-from flwr_sepal.experiment.sweep import REFERENCE, UNDEFENDED, Column, Sweep
-from flwr_sepal.experiment.table import NameTable
-from flwr_sepal.experiment.tables import Results, column, markdown_table, mean_and_spread
+from flwr_sepal.lab.registry import NameTable
+from flwr_sepal.lab.settings import Settings
+from flwr_sepal.lab.sweeps.cache import RunStore
+from flwr_sepal.lab.sweeps.plan import REFERENCE, UNDEFENDED, Column, Sweep
+from flwr_sepal.lab.sweeps.results import Results, column, markdown_table, mean_and_spread
 from flwr_sepal.options import Options, kebab
+from flwr_sepal.store.folder import Row
 from server_app.preflight import check
 from strategies import DEFENSES
 

@@ -20,16 +20,16 @@ from attacks.triggers import Design
 from benchmarks.outside import Specimen, outside_models
 from benchmarks.store import hardware, store
 from flwr_sepal import purify, scan
-from flwr_sepal.classifier import Classifier, channels_last
 from flwr_sepal.data.datasets import load_dataset
 from flwr_sepal.data.names import DATA_DIR
-from flwr_sepal.experiment.folder import RunFolder
-from flwr_sepal.experiment.task import Task
-from flwr_sepal.images import Examples
+from flwr_sepal.lab.scan_files import load_weights
+from flwr_sepal.lab.task import Task
 from flwr_sepal.models import MODELS
-from flwr_sepal.runtime import seeded
-from flwr_sepal.scanning.files import load_weights
-from flwr_sepal.training import Recipe
+from flwr_sepal.nn.classifier import Classifier, channels_last
+from flwr_sepal.nn.images import Examples
+from flwr_sepal.nn.runtime import seeded
+from flwr_sepal.nn.training import Recipe
+from flwr_sepal.store.folder import RunFolder
 
 SEED, CLEAN_IMAGES, TRAINING_IMAGES, POISONED_EVERY = 500, 1000, 30_000, 12
 CLEAN = [*itertools.product(("mnist", "fashion-mnist", "cifar10"), ("cnn", "lenet"))] * 3

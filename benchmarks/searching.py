@@ -12,11 +12,11 @@ from benchmarks import cleanse
 from client_app.app import app as client
 from flwr_sepal import SuDA
 from flwr_sepal.defense import Round, Verdict
-from flwr_sepal.experiment.folder import Row, RunFolder, summarize
-from flwr_sepal.experiment.settings import Settings
-from flwr_sepal.experiment.sweep import Sweep
 from flwr_sepal.flower.local import run_locally
-from flwr_sepal.judging.mad import anomaly_index
+from flwr_sepal.lab.settings import Settings
+from flwr_sepal.lab.sweeps.plan import Sweep
+from flwr_sepal.methods.suda.anomaly import anomaly_index
+from flwr_sepal.store.folder import Row, RunFolder, summarize
 from server_app.app import app as server
 
 STANDARD = Sweep.load("standard").settings | {"seed": 5, "attack": "poison", "attackers": 12}

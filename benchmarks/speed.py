@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from flwr_sepal.experiment.app import OFF_SWITCHES
+from flwr_sepal.lab.app import OFF_SWITCHES
 
 PARTS = ("cost", "search", "clients", "classes", "overhead", "baselines", "memory", "waits")
 

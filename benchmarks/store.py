@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from flwr_sepal.storage import FORMAT_KEY, FORMAT_VERSION, write_whole
+from flwr_sepal.store.files import FORMAT_KEY, FORMAT_VERSION, write_whole
 
 RECORDS = Path(__file__).with_name("records")
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from benchmarks.store import recall
-from flwr_sepal.experiment.tables import markdown_table
+from flwr_sepal.lab.sweeps.results import markdown_table
 
 FIXED_MIB = 1024 + 256
 """What the default defense may hold besides the round's replies: its memory, and one batch."""

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.searching import STANDARD
-from flwr_sepal.experiment.app import APP_FOLDER
-from flwr_sepal.experiment.folder import RunFolder
+from flwr_sepal.lab.app import APP_FOLDER
+from flwr_sepal.store.folder import RunFolder
 
 _SEPAL = [sys.executable, "-c", "from flwr_sepal.cli import main; main()"]
 

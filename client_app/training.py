@@ -10,10 +10,10 @@ from client_app.node import Node
 from client_app.protocol import BRIEFING, TRIGGER
 from flwr_sepal import SurrogateLoss, receive_surrogate, receive_vaccine
 from flwr_sepal.flower.arrays import to_record, to_weights
-from flwr_sepal.images import Examples
-from flwr_sepal.runtime import default_device, seeded
-from flwr_sepal.training import Recipe, plain_loss
-from flwr_sepal.weights import snapshot
+from flwr_sepal.nn.images import Examples
+from flwr_sepal.nn.runtime import default_device, seeded
+from flwr_sepal.nn.training import Recipe, plain_loss
+from flwr_sepal.nn.weights import snapshot
 
 
 def train_node(message: Message, context: Context) -> RecordDict:

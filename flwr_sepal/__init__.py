@@ -8,37 +8,37 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from flwr_sepal.defense import Defense as Defense
-    from flwr_sepal.defenses.flsad import FLSAD as FLSAD
-    from flwr_sepal.defenses.sepal import Sepal as Sepal
-    from flwr_sepal.defenses.suda import SuDA as SuDA
-    from flwr_sepal.defenses.suda import SuDAEfficient as SuDAEfficient
-    from flwr_sepal.defenses.suda_flsad import SuDAThenFLSAD as SuDAThenFLSAD
     from flwr_sepal.errors import SetupError as SetupError
     from flwr_sepal.flower.defended import Defended as Defended
     from flwr_sepal.flower.fednova import FedNova as FedNova
     from flwr_sepal.flower.surrogate import receive_surrogate as receive_surrogate
     from flwr_sepal.flower.vaccine import receive_vaccine as receive_vaccine
-    from flwr_sepal.scanning.purify import purify as purify
-    from flwr_sepal.scanning.scan import Finding as Finding
-    from flwr_sepal.scanning.scan import scan as scan
-    from flwr_sepal.surrogate.objective import SurrogateLoss as SurrogateLoss
+    from flwr_sepal.inspection.purify import purify as purify
+    from flwr_sepal.inspection.scan import Finding as Finding
+    from flwr_sepal.inspection.scan import scan as scan
+    from flwr_sepal.methods.flsad.defense import FLSAD as FLSAD
+    from flwr_sepal.methods.sepal.defense import Sepal as Sepal
+    from flwr_sepal.methods.suda.defense import SuDA as SuDA
+    from flwr_sepal.methods.suda.defense import SuDAEfficient as SuDAEfficient
+    from flwr_sepal.methods.suda.objective import SurrogateLoss as SurrogateLoss
+    from flwr_sepal.methods.suda_flsad import SuDAThenFLSAD as SuDAThenFLSAD
 
 _HOMES = {
     "Defended": "flower.defended",
     "Defense": "defense",
-    "FLSAD": "defenses.flsad",
+    "FLSAD": "methods.flsad.defense",
     "FedNova": "flower.fednova",
-    "Finding": "scanning.scan",
-    "Sepal": "defenses.sepal",
+    "Finding": "inspection.scan",
+    "Sepal": "methods.sepal.defense",
     "SetupError": "errors",
-    "SuDA": "defenses.suda",
-    "SuDAEfficient": "defenses.suda",
-    "SuDAThenFLSAD": "defenses.suda_flsad",
-    "SurrogateLoss": "surrogate.objective",
-    "purify": "scanning.purify",
+    "SuDA": "methods.suda.defense",
+    "SuDAEfficient": "methods.suda.defense",
+    "SuDAThenFLSAD": "methods.suda_flsad",
+    "SurrogateLoss": "methods.suda.objective",
+    "purify": "inspection.purify",
     "receive_surrogate": "flower.surrogate",
     "receive_vaccine": "flower.vaccine",
-    "scan": "scanning.scan",
+    "scan": "inspection.scan",
 }
 __all__ = list(_HOMES)
 

@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 from flwr_sepal.errors import RunError, SetupError
-from flwr_sepal.scanning import commands
+from flwr_sepal.lab import scan_commands as commands
 
 app = typer.Typer(
     help="Defend federations against backdoors, and scan and purify finished models.",
@@ -33,10 +33,10 @@ def run(
     ] = False,
 ) -> None:
     """Run one federation on Flower and write its run folder."""
-    from flwr_sepal.experiment.app import check
-    from flwr_sepal.experiment.files import merge, read_experiment, read_mapping
-    from flwr_sepal.experiment.folder import RunFolder
-    from flwr_sepal.experiment.launch import launch
+    from flwr_sepal.lab.app import check
+    from flwr_sepal.lab.config_files import merge, read_experiment, read_mapping
+    from flwr_sepal.lab.launch import launch
+    from flwr_sepal.store.folder import RunFolder
 
     values = read_experiment(arguments or [])
     resume = resume or str(values.get("resume")).lower() == "true"
@@ -75,9 +75,9 @@ def sweep(
     ] = False,
 ) -> None:
     """Run a grid of settings and seeds, and write tables and a heat map."""
-    from flwr_sepal.experiment.files import parse_pairs
-    from flwr_sepal.experiment.sweep import Sweep
-    from flwr_sepal.experiment.sweeper import Plan
+    from flwr_sepal.lab.config_files import parse_pairs
+    from flwr_sepal.lab.sweeps.plan import Sweep
+    from flwr_sepal.lab.sweeps.runner import Plan
     from flwr_sepal.report.pages import write_sweep
 
     plan = Plan.of(Sweep.load(source, parse_pairs(pairs or [])))

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from flwr_sepal.errors import SetupError, suggest
 from flwr_sepal.factories import Factory
-from flwr_sepal.images import Shape
+from flwr_sepal.nn.images import Shape
 
 
 def _convolution(inputs: int, outputs: int, stride: int = 1, size: int = 3) -> list[nn.Module]:

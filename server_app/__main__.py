@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from flwr_sepal.errors import SetupError
-from flwr_sepal.experiment.settings import Settings
+from flwr_sepal.lab.settings import Settings
 from server_app.preflight import check
 
 

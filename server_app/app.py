@@ -11,20 +11,20 @@ from flwr.serverapp import Grid, ServerApp
 from safetensors.torch import save
 
 from attacks.campaign import Campaign
-from flwr_sepal.checkpoint import Checkpoint
-from flwr_sepal.classifier import Classifier
 from flwr_sepal.errors import RunError, SetupError
-from flwr_sepal.experiment.folder import SCORED_ROUNDS, RunFolder, progress_line, summarize
-from flwr_sepal.experiment.settings import Settings
-from flwr_sepal.experiment.task import Task
 from flwr_sepal.flower.arrays import to_record, to_weights
-from flwr_sepal.runtime import default_device, derive_seed
-from flwr_sepal.weights import snapshot
+from flwr_sepal.lab.settings import Settings
+from flwr_sepal.lab.task import Task
+from flwr_sepal.nn.classifier import Classifier
+from flwr_sepal.nn.runtime import default_device, derive_seed
+from flwr_sepal.nn.weights import snapshot
+from flwr_sepal.store.checkpoint import Checkpoint
+from flwr_sepal.store.folder import SCORED_ROUNDS, RunFolder, progress_line, summarize
 from server_app.evidence import Board, Exhibitor
 from server_app.harness import Harness
 from server_app.preflight import check
 from server_app.roster import Roster
-from server_app.scoring import score, spread
+from server_app.scoring import evenly_spaced, score
 from server_app.strategy import build_strategy
 
 app = ServerApp()
@@ -111,7 +111,7 @@ class Run:
         if row["repaired"] and (repair := strategy.guard.journal.latest_repair):
             self.exhibitor.consider(repair)
         early = number <= settings.rounds - SCORED_ROUNDS
-        examples = spread(self.test, settings.progress_size) if early else self.test
+        examples = evenly_spaced(self.test, settings.progress_size) if early else self.test
         return row | score(self.scorer.load(self.weights), examples, self.campaign.backdoors)
 
     def _state(self) -> dict[str, Any]:

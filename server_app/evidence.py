@@ -6,15 +6,15 @@ from pathlib import Path
 from flwr.common import log
 
 from attacks.campaign import Campaign
-from flwr_sepal.classifier import Classifier
-from flwr_sepal.experiment.folder import SCORES, Row, RunFolder
-from flwr_sepal.experiment.task import Task
-from flwr_sepal.images import Examples, on_grey, to_png
-from flwr_sepal.journal import Repaired
+from flwr_sepal.defense.journal import Repaired
+from flwr_sepal.lab.task import Task
+from flwr_sepal.nn.classifier import Classifier
+from flwr_sepal.nn.images import Examples, on_grey, to_png
+from flwr_sepal.nn.weights import Weights
 from flwr_sepal.report import collect
 from flwr_sepal.report.exhibits import Attention, Exhibits, Picture
-from flwr_sepal.weights import Weights
-from server_app.scoring import spread
+from flwr_sepal.store.folder import SCORES, Row, RunFolder
+from server_app.scoring import evenly_spaced
 
 _TRUE_TRIGGERS = 6
 
@@ -24,7 +24,7 @@ class Exhibitor:
 
     def __init__(self, task: Task, campaign: Campaign, scorer: Classifier) -> None:
         self.task, self.backdoors, self.scorer = task, campaign.backdoors, scorer
-        self.real = spread(task.dataset.test, collect.SHOWN).to("cpu")
+        self.real = evenly_spaced(task.dataset.test, collect.SHOWN).to("cpu")
         self.effect, self.attention = -1.0, ""
 
     def _triggered(self) -> Examples:
@@ -59,7 +59,10 @@ class Exhibitor:
 
     def _exhibits(self, weights: Weights, surrogate: Examples | None) -> Exhibits:
         dataset, attacked = self.task.dataset, bool(self.task.settings.malicious)
-        kinds = {"real": self.real, "surrogate": surrogate and spread(surrogate, collect.SHOWN)}
+        kinds = {
+            "real": self.real,
+            "surrogate": surrogate and evenly_spaced(surrogate, collect.SHOWN),
+        }
         kinds["triggered"] = self._triggered() if attacked else None
         return Exhibits(
             classes=list(dataset.names),

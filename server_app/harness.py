@@ -11,12 +11,12 @@ from flwr.app import ConfigRecord, Message, MessageType, RecordDict
 from attacks.campaign import Campaign
 from client_app.protocol import BRIEFING, TRIGGER
 from flwr_sepal.data.datasets import Layout
-from flwr_sepal.experiment.folder import Row
+from flwr_sepal.defense.screening import MalformedError, Reply
 from flwr_sepal.flower.arrays import to_record
 from flwr_sepal.flower.local import ExchangeGrid
-from flwr_sepal.runtime import derive_seed
-from flwr_sepal.screening import MalformedError, Reply
-from flwr_sepal.weights import snapshot, weighted_mean
+from flwr_sepal.nn.runtime import derive_seed
+from flwr_sepal.nn.weights import snapshot, weighted_mean
+from flwr_sepal.store.folder import Row
 from server_app.roster import Member, Roster
 
 SHOT_LEAD = 6

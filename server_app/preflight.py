@@ -9,8 +9,8 @@ from attacks.campaign import Campaign
 from attacks.triggers import Design
 from flwr_sepal.data.partition import SMALLEST_SHARE
 from flwr_sepal.errors import Problems, gathered, suggest
-from flwr_sepal.experiment.settings import Settings
-from flwr_sepal.experiment.task import Task
+from flwr_sepal.lab.settings import Settings
+from flwr_sepal.lab.task import Task
 from flwr_sepal.models import check_name
 from server_app.harness import SHOT_LEAD
 from server_app.strategy import build_strategy

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 
 from attacks.base import Backdoor
-from flwr_sepal.classifier import Classifier
-from flwr_sepal.images import Examples
+from flwr_sepal.nn.classifier import Classifier
+from flwr_sepal.nn.images import Examples
 
 CLEAN_PER_TRIGGERED = 10
 """ACC counts one triggered copy for this many clean images, as SuDA's tables do."""
@@ -14,7 +14,7 @@ CLEAN_PER_TRIGGERED = 10
 _PER_TRIGGER = 2000  # with several triggers, each is scored on this many images
 
 
-def spread(examples: Examples, count: int) -> Examples:
+def evenly_spaced(examples: Examples, count: int) -> Examples:
     """Take up to `count` evenly spaced examples."""
     if count >= len(examples):
         return examples
@@ -26,7 +26,7 @@ def score(
 ) -> dict[str, float]:
     """Return the three percentages. With several backdoors, the most successful one counts."""
     main = classifier.accuracy(test)
-    test = test if len(backdoors) == 1 else spread(test, _PER_TRIGGER)
+    test = test if len(backdoors) == 1 else evenly_spaced(test, _PER_TRIGGER)
     success, unmoved = max(_under_trigger(classifier, test, backdoor) for backdoor in backdoors)
     return {
         "main_accuracy": 100 * main,

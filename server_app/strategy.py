@@ -5,7 +5,7 @@ from typing import Any
 from flwr.serverapp.strategy import FedAvg, FedProx
 
 from flwr_sepal import Defended, FedNova
-from flwr_sepal.experiment.task import Task
+from flwr_sepal.lab.task import Task
 from strategies import DEFENSES
 
 

@@ -1,7 +1,7 @@
 """Every defense that the app can select. A new one is a file and a line here."""
 
 from flwr_sepal import Defense
-from flwr_sepal.experiment.table import NameTable
+from flwr_sepal.lab.registry import NameTable
 
 DEFENSES: NameTable[Defense] = NameTable(
     "defense",

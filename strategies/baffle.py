@@ -8,8 +8,8 @@ from sklearn.neighbors import LocalOutlierFactor
 from torch import Tensor
 
 from flwr_sepal.defense import Defense, Repair, Round
+from flwr_sepal.nn.weights import Weights
 from flwr_sepal.options import Fraction
-from flwr_sepal.weights import Weights
 
 CANDIDATE, VOTE = "candidate", "poisoned"
 

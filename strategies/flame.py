@@ -5,9 +5,9 @@ from pydantic import NonNegativeFloat
 from sklearn.cluster import HDBSCAN
 
 from flwr_sepal.defense import Defense, Repair, Round, Verdict
-from flwr_sepal.judging.clipping import clipped, median_norm
-from flwr_sepal.judging.similarity import cosines
-from flwr_sepal.weights import Weights
+from flwr_sepal.defense.clipping import clipped, median_norm
+from flwr_sepal.defense.similarity import cosines
+from flwr_sepal.nn.weights import Weights
 
 
 class Flame(Defense):

@@ -5,7 +5,7 @@ from pydantic import PositiveFloat, PrivateAttr
 from torch import Tensor
 
 from flwr_sepal.defense import Defense, Round, Verdict
-from flwr_sepal.judging.similarity import cosines
+from flwr_sepal.defense.similarity import cosines
 
 
 def pardon(similarity: Tensor, suspicion: Tensor) -> Tensor:

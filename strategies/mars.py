@@ -12,9 +12,9 @@ from torch import nn
 
 from flwr_sepal.defense import Defense, Round, Verdict, Workbench
 from flwr_sepal.errors import SetupError
-from flwr_sepal.features import layer_inputs
+from flwr_sepal.nn.features import layer_inputs
+from flwr_sepal.nn.weights import Weights
 from flwr_sepal.options import Fraction
-from flwr_sepal.weights import Weights
 
 Values = NDArray[np.float64]
 

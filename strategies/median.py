@@ -5,7 +5,7 @@ import torch
 from flwr.server.strategy.aggregate import aggregate_median
 
 from flwr_sepal.defense import Defense, Repair, Round
-from flwr_sepal.weights import Weights
+from flwr_sepal.nn.weights import Weights
 
 
 class Median(Defense):

@@ -3,7 +3,7 @@
 from pydantic import PositiveFloat
 
 from flwr_sepal.defense import Defense, Round, Verdict
-from flwr_sepal.judging.clipping import clipped, median_norm
+from flwr_sepal.defense.clipping import clipped, median_norm
 
 
 class NormClip(Defense):

@@ -3,8 +3,8 @@
 import torch
 
 from flwr_sepal.defense import Defense, Repair, Round
+from flwr_sepal.nn.weights import Weights, flatten, unflatten
 from flwr_sepal.options import Fraction
-from flwr_sepal.weights import Weights, flatten, unflatten
 
 
 class RLR(Defense):

@@ -1,6 +1,6 @@
 import os
 
-from flwr_sepal.experiment.app import OFF_SWITCHES
+from flwr_sepal.lab.app import OFF_SWITCHES
 
 os.environ.update(OFF_SWITCHES)  # before anything imports Flower
 

@@ -14,12 +14,12 @@ from attacks.base import Backdoor
 from attacks.triggers import Design
 from client_app import training
 from flwr_sepal import Defended, SetupError
-from flwr_sepal.classifier import Classifier
 from flwr_sepal.errors import RunError
-from flwr_sepal.experiment.files import read_experiment
-from flwr_sepal.experiment.folder import summarize
-from flwr_sepal.images import Examples
+from flwr_sepal.lab.config_files import read_experiment
 from flwr_sepal.models import cnn
+from flwr_sepal.nn.classifier import Classifier
+from flwr_sepal.nn.images import Examples
+from flwr_sepal.store.folder import summarize
 from server_app.scoring import score
 
 
@@ -146,10 +146,13 @@ def test_the_summary_averages_the_last_five_rounds():
 @pytest.mark.parametrize(
     ("module", "unwanted"),
     [
-        ("flwr_sepal.cli, flwr_sepal.experiment.sweeper", "torch flwr server_app strategies"),
+        ("flwr_sepal.cli, flwr_sepal.lab.sweeps.runner", "torch flwr server_app strategies"),
         ("client_app.app", "torch"),
-        ("client_app.training", "attacks strategies sklearn torchvision flwr_sepal.defenses"),
-        ("flwr_sepal.defenses.suda_flsad, flwr_sepal.defenses.sepal", "flwr attacks strategies"),
+        ("client_app.training", "attacks strategies sklearn torchvision flwr_sepal.methods.sepal"),
+        (
+            "flwr_sepal.methods.suda_flsad, flwr_sepal.methods.sepal.defense",
+            "flwr attacks strategies",
+        ),
     ],
 )
 def test_imports_stay_narrow(module, unwanted):

@@ -12,13 +12,13 @@ from attacks import ATTACKS, TRIGGERS
 from attacks.base import Scene
 from attacks.triggers import Design
 from flwr_sepal import Defended, Defense, SetupError, SurrogateLoss
-from flwr_sepal.classifier import Classifier
 from flwr_sepal.data.datasets import load_dataset
+from flwr_sepal.methods.suda.surrogate import make_surrogate
 from flwr_sepal.models import cnn
-from flwr_sepal.runtime import seeded
-from flwr_sepal.surrogate.generate import make_surrogate
-from flwr_sepal.training import Recipe
-from flwr_sepal.weights import flatten, parameter_keys, snapshot
+from flwr_sepal.nn.classifier import Classifier
+from flwr_sepal.nn.runtime import seeded
+from flwr_sepal.nn.training import Recipe
+from flwr_sepal.nn.weights import flatten, parameter_keys, snapshot
 from server_app.scoring import score
 
 SHAPE = (1, 14, 14)

@@ -12,10 +12,10 @@ from pytest import approx  # noqa: PT013
 from torch import nn
 
 from flwr_sepal import Defended, SetupError
-from flwr_sepal.classifier import Classifier
 from flwr_sepal.defense import Round, Workbench
 from flwr_sepal.flower.arrays import to_record
-from flwr_sepal.weights import snapshot
+from flwr_sepal.nn.classifier import Classifier
+from flwr_sepal.nn.weights import snapshot
 from strategies.alignins import AlignIns, deviation, sign_agreement
 from strategies.baffle import Baffle, class_errors, is_outlier
 from strategies.contra import Contra

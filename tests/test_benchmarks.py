@@ -6,7 +6,7 @@ import sys
 from helpers import ROOT, backdoored_cnn
 
 from benchmarks import cleanse, large, searching
-from flwr_sepal.classifier import Classifier
+from flwr_sepal.nn.classifier import Classifier
 
 
 def test_the_plain_loop_finds_a_backdoor(fashion):

@@ -15,8 +15,8 @@ from deployed import assert_guarded, pairs, require, until
 from helpers import ROOT, run
 from PIL import Image
 
-from flwr_sepal.experiment.folder import RunFolder
-from flwr_sepal.experiment.launch import free_port
+from flwr_sepal.lab.launch import free_port
+from flwr_sepal.store.folder import RunFolder
 
 # The scores are means of the last five rounds, and a defense needs a few rounds before them.
 ATTACK = {"attack": "replacement", "poison-ratio": 0.2, "rounds": 10}

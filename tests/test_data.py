@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from flwr_sepal import SetupError
 from flwr_sepal.data.datasets import load_dataset
 from flwr_sepal.data.partition import partition
-from flwr_sepal.images import Examples
 from flwr_sepal.models import MODELS
+from flwr_sepal.nn.images import Examples
 
 IMAGES = np.random.default_rng(0).integers(0, 256, (6, 5, 7, 3), dtype=np.uint8)
 LABELS = np.array([0, 1, 2, 0, 1, 2])

@@ -16,10 +16,10 @@ from hypothesis.extra import numpy as arrays
 from flwr_sepal import Defended, Defense, FedNova, SetupError
 from flwr_sepal.flower.arrays import to_record
 from flwr_sepal.flower.local import LocalGrid
-from flwr_sepal.images import Examples
 from flwr_sepal.models import cnn
-from flwr_sepal.training import Recipe
-from flwr_sepal.weights import snapshot
+from flwr_sepal.nn.images import Examples
+from flwr_sepal.nn.training import Recipe
+from flwr_sepal.nn.weights import snapshot
 from strategies import DEFENSES
 
 SHAPE = (1, 8, 8)

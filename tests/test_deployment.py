@@ -14,11 +14,11 @@ from helpers import ROOT, Nodes, tiny_settings
 from client_app.node import Node
 from client_app.protocol import BRIEFING
 from flwr_sepal.errors import SetupError
-from flwr_sepal.experiment.folder import RunFolder
-from flwr_sepal.experiment.launch import free_port, isolated_environment
-from flwr_sepal.experiment.processes import Family
-from flwr_sepal.experiment.settings import Settings
 from flwr_sepal.flower import deployed as deployed_grid
+from flwr_sepal.lab.launch import free_port, isolated_environment
+from flwr_sepal.lab.processes import Supervisor
+from flwr_sepal.lab.settings import Settings
+from flwr_sepal.store.folder import RunFolder
 from server_app import roster
 from server_app.roster import Roster
 
@@ -125,8 +125,8 @@ def test_a_node_without_data_says_what_it_needs(tiny_data, config):
 class Hosts:
     """Runs the containers' programs on this machine, each in a folder of its own."""
 
-    def __init__(self, family, root):
-        self.family, self.root, self.link = family, root, free_port()
+    def __init__(self, supervisor, root):
+        self.supervisor, self.root, self.link = supervisor, root, free_port()
         path = os.pathsep.join([str(ROOT / "docker"), str(ROOT)])
         own = {"PYTHONPATH": path, "TMPDIR": str(root), "SEPAL_LINK_PORT": str(self.link)}
         self.environment = isolated_environment(root) | own | {"SEPAL_HOSTS": "127.0.0.1"}
@@ -136,7 +136,7 @@ class Hosts:
     def start(self, host, *arguments, **options):
         (self.root / host).mkdir(exist_ok=True)
         command = [sys.executable, *arguments]
-        return self.family.start(command, cwd=self.root / host, env=self.environment, **options)
+        return self.supervisor.start(command, cwd=self.root / host, env=self.environment, **options)
 
     def output(self, host, *arguments):
         with (self.root / "output").open("w") as log:  # a pipe would wait for its children too
@@ -148,8 +148,8 @@ class Hosts:
 
 @pytest.fixture
 def hosts(tmp_path):
-    with Family() as family:
-        yield Hosts(family, tmp_path)
+    with Supervisor() as supervisor:
+        yield Hosts(supervisor, tmp_path)
 
 
 def test_a_federation_over_tls_behind_the_proxy(hosts, tiny_data, tmp_path):

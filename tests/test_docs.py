@@ -17,12 +17,12 @@ from typer.testing import CliRunner
 
 from benchmarks.publish import PAGES, render
 from flwr_sepal.cli import app
-from flwr_sepal.experiment.app import APP_PACKAGES
-from flwr_sepal.experiment.files import read_experiment
-from flwr_sepal.experiment.folder import RunFolder
-from flwr_sepal.experiment.sweep import Sweep
 from flwr_sepal.flower.local import LocalGrid
+from flwr_sepal.lab.app import APP_PACKAGES
+from flwr_sepal.lab.config_files import read_experiment
+from flwr_sepal.lab.sweeps.plan import Sweep
 from flwr_sepal.models import cnn
+from flwr_sepal.store.folder import RunFolder
 from server_app.preflight import check
 
 

@@ -31,7 +31,7 @@ from flwr_sepal import FLSAD, Defended, Defense, SetupError, SuDA
 from flwr_sepal.flower.arrays import to_record
 from flwr_sepal.flower.local import LocalGrid
 from flwr_sepal.models import cnn, lenet
-from flwr_sepal.weights import snapshot
+from flwr_sepal.nn.weights import snapshot
 
 ZERO = {"w": torch.zeros(1)}
 PRIVATE = {

@@ -5,14 +5,14 @@ import torch
 from helpers import nudged
 from torch import nn
 
-from flwr_sepal.classifier import Classifier
 from flwr_sepal.models import MODELS
-from flwr_sepal.runtime import default_device, seeded
-from flwr_sepal.search.folding import Folded
-from flwr_sepal.search.panel import Engine
-from flwr_sepal.search.probes import Probes
-from flwr_sepal.search.shifts import BROAD, CLASSWISE, FINE, reactions_of_all, search, search_each
-from flwr_sepal.weights import is_statistic
+from flwr_sepal.nn.classifier import Classifier
+from flwr_sepal.nn.engine import Engine
+from flwr_sepal.nn.folding import Folded
+from flwr_sepal.nn.runtime import default_device, seeded
+from flwr_sepal.nn.weights import is_statistic
+from flwr_sepal.triggers.probes import Probes
+from flwr_sepal.triggers.shifts import BROAD, CLASSWISE, FINE, reactions_of_all, search, search_each
 
 SHAPE = (3, 16, 16)
 

@@ -8,7 +8,7 @@ import pytest
 from helpers import ROOT
 from test_runtime import survivors
 
-from flwr_sepal.experiment.launch import free_port, isolated_environment
+from flwr_sepal.lab.launch import free_port, isolated_environment
 
 
 @pytest.mark.parametrize("name", ["plain", "suda"])

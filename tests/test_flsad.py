@@ -7,14 +7,18 @@ from helpers import QUICK, backdoored_cnn, content, nudged, play_round, with_squ
 from torch import nn
 
 from flwr_sepal import FLSAD, Defended, SetupError
-from flwr_sepal.classifier import Classifier
 from flwr_sepal.defense import Round, Workbench
-from flwr_sepal.images import Examples
+from flwr_sepal.methods.flsad.attention import attention_loss, attention_map, stage_outputs
+from flwr_sepal.methods.flsad.distillation import distillation_loss
+from flwr_sepal.methods.flsad.generators import (
+    TriggerGenerators,
+    mutual_information,
+    staircase_loss,
+)
 from flwr_sepal.models import MODELS, cnn
-from flwr_sepal.purification.attention import attention_loss, attention_map, stage_outputs
-from flwr_sepal.purification.unlearn import distillation_loss
-from flwr_sepal.search.generators import TriggerGenerators, mutual_information, staircase_loss
-from flwr_sepal.weights import snapshot
+from flwr_sepal.nn.classifier import Classifier
+from flwr_sepal.nn.images import Examples
+from flwr_sepal.nn.weights import snapshot
 
 
 def test_staircase_by_hand():

@@ -9,19 +9,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from flwr_sepal.batchnorm import Calibration
-from flwr_sepal.classifier import Classifier
-from flwr_sepal.judging.charges import Charge, Ground, Reaction
-from flwr_sepal.judging.docket import Docket
-from flwr_sepal.judging.examiner import gains_and_strays
-from flwr_sepal.judging.ledger import Entry, Ledger, Page, contribution
+from flwr_sepal.methods.sepal.charges import Charge, Ground, Reaction
+from flwr_sepal.methods.sepal.docket import Docket
+from flwr_sepal.methods.sepal.examiner import gains_and_strays
+from flwr_sepal.methods.sepal.ledger import Entry, Ledger, Page, contribution
 from flwr_sepal.models import cnn
-from flwr_sepal.search.blocks import scan_blocks
-from flwr_sepal.search.first_layer import quicken
-from flwr_sepal.search.panel import Panel
-from flwr_sepal.search.probes import Probes
-from flwr_sepal.search.shifts import FINE, Shift, search
-from flwr_sepal.weights import snapshot
+from flwr_sepal.nn.batchnorm import Calibration
+from flwr_sepal.nn.classifier import Classifier
+from flwr_sepal.nn.engine import Panel
+from flwr_sepal.nn.first_layer import quicken
+from flwr_sepal.nn.weights import snapshot
+from flwr_sepal.triggers.blocks import scan_blocks
+from flwr_sepal.triggers.probes import Probes
+from flwr_sepal.triggers.shifts import FINE, Shift, search
 
 DIFFUSE = torch.ones(1, 10, 10)
 PATCH = nn.functional.pad(torch.ones(1, 2, 2), (0, 8, 0, 8))

@@ -16,12 +16,12 @@ from client_app.app import app as client_app
 from flwr_sepal import SetupError
 from flwr_sepal.data.datasets import Layout, load_dataset, load_own_data
 from flwr_sepal.data.splits import class_name, in_order
-from flwr_sepal.experiment.files import read_experiment
-from flwr_sepal.experiment.settings import Settings
-from flwr_sepal.experiment.store import RunStore
-from flwr_sepal.experiment.task import Task
 from flwr_sepal.factories import Factory
 from flwr_sepal.flower.local import LocalGrid
+from flwr_sepal.lab.config_files import read_experiment
+from flwr_sepal.lab.settings import Settings
+from flwr_sepal.lab.sweeps.cache import RunStore
+from flwr_sepal.lab.task import Task
 from flwr_sepal.models import build_model
 from server_app.preflight import check
 

@@ -16,14 +16,14 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from benchmarks.publish import stored
 from flwr_sepal import FLSAD, Defended, SetupError
 from flwr_sepal.defense import Verdict
-from flwr_sepal.experiment.folder import RunFolder
-from flwr_sepal.journal import Journal
+from flwr_sepal.defense.journal import Journal
+from flwr_sepal.defense.records import RoundRecord
 from flwr_sepal.models import cnn
-from flwr_sepal.records import RoundRecord
+from flwr_sepal.nn.weights import snapshot
 from flwr_sepal.report.exhibits import Exhibits
 from flwr_sepal.report.pages import write_reports, write_sweep
 from flwr_sepal.report.story import Story
-from flwr_sepal.weights import snapshot
+from flwr_sepal.store.folder import RunFolder
 
 HOSTILE = "</td><script>document.title='broken'</script>$\\frac{\x00 猫"
 SECTIONS = [

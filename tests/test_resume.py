@@ -17,11 +17,11 @@ from hypothesis import strategies as st
 from test_runtime import SEPAL, survivors
 
 from flwr_sepal import SetupError, storage
-from flwr_sepal.checkpoint import Checkpoint
 from flwr_sepal.errors import RunError
-from flwr_sepal.experiment import folder as folders
-from flwr_sepal.experiment.folder import RunFolder
-from flwr_sepal.experiment.processes import Family
+from flwr_sepal.lab.processes import Supervisor
+from flwr_sepal.store import folder as folders
+from flwr_sepal.store.checkpoint import Checkpoint
+from flwr_sepal.store.folder import RunFolder
 from strategies import DEFENSES
 
 
@@ -177,11 +177,11 @@ def test_kill_9_leaves_no_process_and_resume_needs_only_the_folder(tiny_data, tm
     settings, mark = {"defense": "sepal", "clients": 3, "rounds": 12}, str(uuid.uuid4())
     pairs = [f"{k}={v}" for k, v in tiny_settings(tiny_data, **settings).items()]
     folder = RunFolder(tmp_path / "run")
-    with Family() as family:
+    with Supervisor() as supervisor:
         options = {"stdout": subprocess.PIPE, "env": os.environ | {"MARK": mark}}
-        command = family.start([*SEPAL, "run", *pairs, "--out", folder.path], **options)
+        command = supervisor.start([*SEPAL, "run", *pairs, "--out", folder.path], **options)
         assert any(line.startswith(b"round") for line in command.stdout)
-        family.track()
+        supervisor.track()
         command.kill()
         for _ in range(300):
             if not survivors(mark):

@@ -13,10 +13,10 @@ import tomli_w
 import yaml
 from helpers import ROOT, run, tiny_settings
 
-from flwr_sepal.experiment.folder import RunFolder
-from flwr_sepal.experiment.launch import free_port, isolated_environment
-from flwr_sepal.experiment.processes import Family
-from flwr_sepal.experiment.settings import Settings
+from flwr_sepal.lab.launch import free_port, isolated_environment
+from flwr_sepal.lab.processes import Supervisor
+from flwr_sepal.lab.settings import Settings
+from flwr_sepal.store.folder import RunFolder
 
 SEPAL = [sys.executable, "-c", "from flwr_sepal.cli import main; main()"]
 
@@ -77,11 +77,13 @@ def test_sepal_run_from_a_wheel_equals_the_in_process_grid(tiny_data, tmp_path):
 @pytest.mark.parametrize(("victim", "status"), [("command", 130), ("server", 1)])
 def test_ctrl_c_or_a_failure_exits_non_zero_and_leaves_nothing(tiny_data, tmp_path, victim, status):
     pairs = [f"dataset={tiny_data}", "defense=fedavg", "clients=2", "rounds=9999"]
-    with Family() as family:
-        command = family.start([*SEPAL, "run", *pairs, "--out", tmp_path], stdout=subprocess.PIPE)
+    with Supervisor() as supervisor:
+        command = supervisor.start(
+            [*SEPAL, "run", *pairs, "--out", tmp_path], stdout=subprocess.PIPE
+        )
         assert any(line.startswith(b"round") for line in command.stdout)
         started = psutil.Process(command.pid).children(recursive=True)
-        family.track()
+        supervisor.track()
         if victim == "command":
             command.send_signal(signal.SIGINT)
         else:

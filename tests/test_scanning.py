@@ -13,13 +13,13 @@ from torch import nn
 from typer.testing import CliRunner
 
 from flwr_sepal import SetupError, purify, scan
-from flwr_sepal.classifier import Classifier
 from flwr_sepal.cli import app
-from flwr_sepal.images import Examples
+from flwr_sepal.lab.scan_files import Case, load_weights
 from flwr_sepal.models import cnn
-from flwr_sepal.scanning.files import Case, load_weights
-from flwr_sepal.training import Recipe
-from flwr_sepal.weights import snapshot
+from flwr_sepal.nn.classifier import Classifier
+from flwr_sepal.nn.images import Examples
+from flwr_sepal.nn.training import Recipe
+from flwr_sepal.nn.weights import snapshot
 
 SHAPE = (1, 28, 28)
 

@@ -11,15 +11,15 @@ from helpers import Nodes, backdoored_cnn, content, nudged, play_round, run, wit
 from torch import nn
 
 from flwr_sepal import Defended, Sepal, receive_vaccine
-from flwr_sepal.classifier import Classifier
 from flwr_sepal.flower.arrays import to_record
-from flwr_sepal.images import Examples
-from flwr_sepal.judging.docket import Docket
+from flwr_sepal.methods.sepal.docket import Docket
 from flwr_sepal.models import cnn
-from flwr_sepal.purification.repairs import Repairs
-from flwr_sepal.search.shifts import Shift
-from flwr_sepal.training import Recipe
-from flwr_sepal.weights import flatten, parameter_keys, snapshot
+from flwr_sepal.nn.classifier import Classifier
+from flwr_sepal.nn.images import Examples
+from flwr_sepal.nn.training import Recipe
+from flwr_sepal.nn.weights import flatten, parameter_keys, snapshot
+from flwr_sepal.repair.repairs import Repairs
+from flwr_sepal.triggers.shifts import Shift
 
 SHAPE = (1, 28, 28)
 

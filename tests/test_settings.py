@@ -5,9 +5,9 @@ import pytest
 from helpers import ROOT
 
 from flwr_sepal import SetupError
-from flwr_sepal.experiment.files import read_experiment
-from flwr_sepal.experiment.launch import federation_config
-from flwr_sepal.experiment.settings import Settings
+from flwr_sepal.lab.config_files import read_experiment
+from flwr_sepal.lab.launch import federation_config
+from flwr_sepal.lab.settings import Settings
 from server_app.preflight import check
 
 

@@ -9,12 +9,12 @@ from hypothesis import strategies as st
 from torch import nn
 
 from flwr_sepal import Defended, SetupError, SuDA, SuDAEfficient
-from flwr_sepal.images import stamp
-from flwr_sepal.judging.mad import anomaly_index
+from flwr_sepal.methods.suda import masks
+from flwr_sepal.methods.suda.anomaly import anomaly_index
+from flwr_sepal.methods.suda.masks import MaskTriggers, adjust_gammas, mask_objective, recover_masks
 from flwr_sepal.models import cnn
-from flwr_sepal.search import masks
-from flwr_sepal.search.masks import MaskTriggers, adjust_gammas, mask_objective, recover_masks
-from flwr_sepal.weights import snapshot
+from flwr_sepal.nn.images import stamp
+from flwr_sepal.nn.weights import snapshot
 
 SHAPE = (1, 8, 8)
 

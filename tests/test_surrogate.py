@@ -10,12 +10,12 @@ from torch import nn
 from flwr_sepal import Defended, SuDA, SurrogateLoss, receive_surrogate
 from flwr_sepal.flower.arrays import to_record
 from flwr_sepal.flower.surrogate import RECORD
-from flwr_sepal.images import Examples
+from flwr_sepal.methods.suda.objective import alignment
+from flwr_sepal.methods.suda.stylegan import STYLE_SIZE, ModulatedConvolution
+from flwr_sepal.methods.suda.surrogate import make_surrogate
 from flwr_sepal.models import cnn
-from flwr_sepal.surrogate.generate import make_surrogate
-from flwr_sepal.surrogate.objective import alignment
-from flwr_sepal.surrogate.stylegan import STYLE_SIZE, ModulatedConvolution
-from flwr_sepal.weights import snapshot
+from flwr_sepal.nn.images import Examples
+from flwr_sepal.nn.weights import snapshot
 
 
 @pytest.mark.parametrize("source", ["stylegan", "cnn", "noise"])

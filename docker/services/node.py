@@ -5,7 +5,7 @@ import threading
 import time
 from pathlib import Path
 
-from flwr_sepal.experiment.processes import Family
+from flwr_sepal.lab.processes import Supervisor
 from services.enrolment import answer
 from services.keys import node_key
 from services.network import PROXY_PORT, SERVER, containers, listening
@@ -31,12 +31,12 @@ def _serve(role: str) -> None:
         sys.exit("Sepal admits nodes only before a run starts; this one came too late")
     malicious = "true" if role == "malicious" else "false"
     config = f"partition-id={int(_PARTITION.read_text())} malicious={malicious}"
-    with Family() as family:
-        node = family.start(
+    with Supervisor() as supervisor:
+        node = supervisor.start(
             [*SUPERNODE, f"--superlink={SERVER}:{PROXY_PORT}", f"--node-config={config}"]
         )
         while node.poll() is None and _server_stays():
-            family.track()
+            supervisor.track()
 
 
 def _server_stays() -> bool:

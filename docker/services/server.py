@@ -7,11 +7,11 @@ import tempfile
 from pathlib import Path
 
 from flwr_sepal.errors import RunError, SetupError
-from flwr_sepal.experiment.app import check
-from flwr_sepal.experiment.files import read_experiment
-from flwr_sepal.experiment.folder import RunFolder
-from flwr_sepal.experiment.processes import Family
-from flwr_sepal.experiment.settings import Settings
+from flwr_sepal.lab.app import check
+from flwr_sepal.lab.config_files import read_experiment
+from flwr_sepal.lab.processes import Supervisor
+from flwr_sepal.lab.settings import Settings
+from flwr_sepal.store.folder import RunFolder
 from services.enrolment import collect
 from services.superlink import SuperLink
 
@@ -23,8 +23,8 @@ def main() -> None:
     keys = {path.name: path.read_bytes() for path in sorted(Path("sites").glob("*.pub"))}
     settings = _settings(sum(replicas.values()) + len(keys), replicas["malicious"])
     keys |= collect(replicas, settings.timeout)
-    with tempfile.TemporaryDirectory() as home, Family() as family:
-        link, admitted = SuperLink(family, Path(home)), 0
+    with tempfile.TemporaryDirectory() as home, Supervisor() as supervisor:
+        link, admitted = SuperLink(supervisor, Path(home)), 0
         for name, key in keys.items():
             try:
                 print(f"Sepal admitted {name} as node {link.register(key)}")

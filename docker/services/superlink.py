@@ -9,18 +9,18 @@ from typing import Any
 import tomli_w
 
 from flwr_sepal.errors import RunError
-from flwr_sepal.experiment.app import APP_FOLDER
-from flwr_sepal.experiment.launch import isolated_environment
-from flwr_sepal.experiment.processes import Family
-from flwr_sepal.experiment.settings import Settings
+from flwr_sepal.lab.app import APP_FOLDER
+from flwr_sepal.lab.launch import isolated_environment
+from flwr_sepal.lab.processes import Supervisor
+from flwr_sepal.lab.settings import Settings
 from services.keys import tls_identity
 from services.network import LINK, listening
 
 
 class SuperLink:
-    """Keeps its key and its state no longer than `home` and `family` last."""
+    """Keeps its key and its state no longer than `home` and `supervisor` last."""
 
-    def __init__(self, family: Family, home: Path) -> None:
+    def __init__(self, supervisor: Supervisor, home: Path) -> None:
         self._home, self._environment = home, isolated_environment(home)
         key, certificate = home / "link.key", home / "link.crt"
         tls_identity(key, certificate, [LINK[0]])
@@ -39,7 +39,9 @@ class SuperLink:
         ]
         # It echoes every request and the app's output, so its log is shown only if it fails.
         with (home / "link.log").open("wb") as log:
-            link = family.start(command, cwd=home, env=self._environment, stdout=log, stderr=log)
+            link = supervisor.start(
+                command, cwd=home, env=self._environment, stdout=log, stderr=log
+            )
         while not listening(LINK):
             if link.poll() is not None:
                 raise RunError(f"the SuperLink did not start:\n{(home / 'link.log').read_text()}")

@@ -11,7 +11,7 @@ from flwr_sepal.data.arrays import as_split, read_npz
 from flwr_sepal.data.names import DATASETS, SAMPLE, TORCHVISION
 from flwr_sepal.data.splits import MOST_CLASSES, Split, in_order
 from flwr_sepal.errors import SetupError, suggest
-from flwr_sepal.images import Examples, Shape
+from flwr_sepal.nn.images import Examples, Shape
 
 _TEST_EVERY = 5
 

@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 
 from flwr_sepal.errors import SetupError
-from flwr_sepal.images import Examples
+from flwr_sepal.nn.images import Examples
 
 SMALLEST_SIDE, LARGEST_SIDE = 4, 256
 MOST_CLASSES = 1000

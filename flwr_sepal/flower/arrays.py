@@ -3,7 +3,7 @@
 import torch
 from flwr.app import Array, ArrayRecord
 
-from flwr_sepal.weights import Weights
+from flwr_sepal.nn.weights import Weights
 
 NUMPY = "numpy.ndarray"
 """Flower's name for arrays in NumPy's file format."""

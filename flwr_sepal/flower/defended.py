@@ -13,21 +13,21 @@ from flwr.serverapp.strategy import Result, Strategy
 from torch import Tensor, nn
 
 from flwr_sepal.defense import Round
+from flwr_sepal.defense.rounds import Contribution, as_floats
+from flwr_sepal.defense.screening import Reply
 from flwr_sepal.flower import inner
 from flwr_sepal.flower.arrays import to_array, to_record, to_weights
+from flwr_sepal.flower.controls import Controls
 from flwr_sepal.flower.deployed import forgiving
 from flwr_sepal.flower.federation import GridFederation
-from flwr_sepal.flower.guarded import Guarded
 from flwr_sepal.flower.setup import PATIENCE, GuardOptions, array_names, make_guard, too_few_nodes
 from flwr_sepal.flower.surrogate import SurrogateSender
 from flwr_sepal.flower.vaccine import Vaccine
-from flwr_sepal.guard import Contribution, as_floats
-from flwr_sepal.images import Shape
-from flwr_sepal.screening import Reply
-from flwr_sepal.weights import Weights
+from flwr_sepal.nn.images import Shape
+from flwr_sepal.nn.weights import Weights
 
 
-class Defended(Guarded, Strategy):
+class Defended(Controls, Strategy):
     """A Flower strategy that keeps backdoors out of the one inside it.
 
     Each round, replies are screened, the defense judges them, `strategy` aggregates those that

@@ -7,7 +7,7 @@ from flwr.app import Message, MessageType, RecordDict
 from flwr.serverapp import Grid
 
 from flwr_sepal.flower.arrays import to_record
-from flwr_sepal.weights import Weights
+from flwr_sepal.nn.weights import Weights
 
 _TIMEOUT_SECONDS = 600
 

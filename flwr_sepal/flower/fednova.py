@@ -7,9 +7,9 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import FedAvg
 
+from flwr_sepal.defense.screening import bound_claims
 from flwr_sepal.flower.arrays import to_record, to_weights
-from flwr_sepal.screening import bound_claims
-from flwr_sepal.weights import Weights, is_statistic, rescale, weighted_mean
+from flwr_sepal.nn.weights import Weights, is_statistic, rescale, weighted_mean
 
 STEPS_KEY = "local-steps"
 

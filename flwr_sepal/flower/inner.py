@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from flwr_sepal.defense import Defense
+from flwr_sepal.defense.rounds import Terms
 from flwr_sepal.errors import SetupError
-from flwr_sepal.guard import Terms
 
 PURIFY_INSTEAD = "pass defense=FLSAD() with clean_data, which needs only the aggregate"
 

@@ -22,15 +22,15 @@ from flwr.server.strategy import Strategy
 from torch import nn
 
 from flwr_sepal.defense import Round
+from flwr_sepal.defense.rounds import Contribution
+from flwr_sepal.defense.screening import LARGEST_VALUE, Metrics, Reply
 from flwr_sepal.flower import inner
 from flwr_sepal.flower.arrays import NUMPY
-from flwr_sepal.flower.guarded import Guarded
+from flwr_sepal.flower.controls import Controls
 from flwr_sepal.flower.setup import PATIENCE, GuardOptions, array_names, make_guard, too_few_nodes
-from flwr_sepal.guard import Contribution
-from flwr_sepal.images import Shape
-from flwr_sepal.runtime import derive_seed
-from flwr_sepal.screening import LARGEST_VALUE, Metrics, Reply
-from flwr_sepal.weights import Weights, conform
+from flwr_sepal.nn.images import Shape
+from flwr_sepal.nn.runtime import derive_seed
+from flwr_sepal.nn.weights import Weights, conform
 
 _COUNT, _LOSS = "num-examples", "sepal-loss"
 _OK = Status(Code.OK, "")
@@ -53,7 +53,7 @@ def _count(metrics: Metrics) -> int:
     return max(1, round(metrics.pop(_COUNT)))
 
 
-class LegacyDefended(Guarded, Strategy):
+class LegacyDefended(Controls, Strategy):
     """What `Defended` returns for an older strategy. It takes the same arguments, and one more.
 
     With `secure_aggregation`, the server sees no single update, so the defense only purifies.

@@ -5,15 +5,15 @@ from typing import TypedDict
 
 from torch import Tensor, nn
 
-from flwr_sepal.classifier import Statistic
 from flwr_sepal.defense import Defense, Workbench
-from flwr_sepal.defenses.sepal import Sepal
+from flwr_sepal.defense.rounds import Guard
 from flwr_sepal.errors import SetupError, gathered
 from flwr_sepal.flower.inner import pairing_problems, terms_of
-from flwr_sepal.guard import Guard
-from flwr_sepal.images import Shape
-from flwr_sepal.intake import as_classifier, as_pixels
-from flwr_sepal.weights import Weights
+from flwr_sepal.methods.sepal.defense import Sepal
+from flwr_sepal.nn.classifier import Statistic
+from flwr_sepal.nn.images import Shape
+from flwr_sepal.nn.intake import as_classifier, as_pixels
+from flwr_sepal.nn.weights import Weights
 
 PATIENCE = 3600.0
 """Seconds to wait for enough nodes, unless told otherwise."""

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from flwr.app import ArrayRecord, ConfigRecord, Context, Message, RecordDict
 
 from flwr_sepal.flower.arrays import to_record, to_weights
-from flwr_sepal.images import Examples
+from flwr_sepal.nn.images import Examples
 
 RECORD = "sepal-surrogate"
 _FLAG = "sepal-uses-surrogate"

@@ -5,13 +5,13 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from flwr_sepal.classifier import Classifier
-from flwr_sepal.features import layer_inputs
-from flwr_sepal.images import Examples, to_png
-from flwr_sepal.journal import Repaired
-from flwr_sepal.purification.attention import attention_map, stage_outputs
+from flwr_sepal.defense.journal import Repaired
+from flwr_sepal.methods.flsad.attention import attention_map, stage_outputs
+from flwr_sepal.nn.classifier import Classifier
+from flwr_sepal.nn.features import layer_inputs
+from flwr_sepal.nn.images import Examples, to_png
+from flwr_sepal.nn.weights import Weights
 from flwr_sepal.report.exhibits import Attention, Picture
-from flwr_sepal.weights import Weights
 
 SHOWN = 150
 """Images of each kind that an exhibit is made from."""

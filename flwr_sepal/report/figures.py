@@ -13,8 +13,8 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from flwr_sepal.experiment.folder import Row
 from flwr_sepal.report.story import Story
+from flwr_sepal.store.folder import Row
 
 _STYLE: Any = {
     "svg.fonttype": "none",  # the browser draws the text, in any script

@@ -4,15 +4,15 @@ from pathlib import Path
 
 import torch
 
+from flwr_sepal.defense.rounds import Guard
 from flwr_sepal.errors import SetupError
-from flwr_sepal.guard import Guard
-from flwr_sepal.images import Examples
+from flwr_sepal.nn.images import Examples
+from flwr_sepal.nn.runtime import seeded
 from flwr_sepal.report import collect
 from flwr_sepal.report.exhibits import Exhibits
 from flwr_sepal.report.pages import write_story
 from flwr_sepal.report.story import Story
-from flwr_sepal.runtime import seeded
-from flwr_sepal.search.probes import make_lookalikes
+from flwr_sepal.triggers.probes import make_lookalikes
 
 
 def write_report(guard: Guard, path: Path) -> None:

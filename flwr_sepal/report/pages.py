@@ -12,11 +12,11 @@ from typing import Any
 import jinja2
 
 from flwr_sepal.errors import SetupError
-from flwr_sepal.experiment.folder import Row, RunFolder
-from flwr_sepal.experiment.tables import Results
+from flwr_sepal.lab.sweeps.results import Results
 from flwr_sepal.report import figures
 from flwr_sepal.report.story import Story
-from flwr_sepal.storage import FORMAT_VERSION, write_whole
+from flwr_sepal.store.files import FORMAT_VERSION, write_whole
+from flwr_sepal.store.folder import Row, RunFolder
 
 MOST_COMPARED = 100
 _LISTED_NODES = 200

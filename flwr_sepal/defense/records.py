@@ -1,0 +1,74 @@
+"""The one record of a round, which logs, metrics and run folders all read."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from flwr_sepal.defense import Evidence, Removed, Verdict
+from flwr_sepal.nn.images import to_png
+
+
+@dataclass(frozen=True)
+class RoundRecord:
+    """What the server decided in one round. `seconds` holds the time that each stage took.
+
+    `evaluation` names, by node, what was wrong with the evaluation replies that followed.
+    `repaired` tells whether purification changed the parameters, and `removed` what it aimed at.
+    """
+
+    number: int
+    verdicts: dict[int, Verdict]
+    aggregated: bool
+    repair: Evidence = field(default_factory=dict)
+    seconds: dict[str, float] = field(default_factory=dict)
+    evaluation: dict[int, str] = field(default_factory=dict)
+    repaired: bool = False
+    removed: Sequence[Removed] = ()
+
+    @property
+    def rejected(self) -> dict[int, Verdict]:
+        return {node: verdict for node, verdict in self.verdicts.items() if not verdict.accepted}
+
+    @property
+    def defense_seconds(self) -> float:
+        return sum(self.seconds.values())
+
+    def metrics(self) -> dict[str, int | float]:
+        """Return what is added to the round's training metrics."""
+        rejected = len(self.rejected)
+        return {
+            "sepal-accepted": len(self.verdicts) - rejected,
+            "sepal-rejected": rejected,
+            "sepal-seconds": self.defense_seconds,
+        }
+
+    def why_unchanged(self) -> str:
+        """Say why a round that aggregated nothing kept the global model."""
+        if "refused" in self.repair or len(self.rejected) < len(self.verdicts):
+            return str(self.repair.get("refused", "the inner strategy returned no model"))
+        if not self.verdicts:
+            return "no node replied"
+        reasons = Counter(verdict.reason for verdict in self.verdicts.values())
+        listed = "; ".join(f"{count} x {reason}" for reason, count in reasons.most_common())
+        return f"every update was rejected ({listed})"
+
+    def to_json(self, store: Callable[[bytes], str]) -> dict[str, Any]:
+        """`store` keeps a trigger's PNG, and returns the name to find it by."""
+        return {
+            "round": self.number,
+            "aggregated": self.aggregated,
+            "verdicts": [
+                {"node": node}
+                | {key: value for key, value in vars(verdict).items() if key != "trigger"}
+                | ({} if verdict.trigger is None else {"trigger": store(to_png(verdict.trigger))})
+                for node, verdict in sorted(self.verdicts.items())
+            ],
+            "repair": dict(self.repair),
+            "repaired": self.repaired,
+            "removed": [
+                {"target": each.target, "trigger": store(to_png(each.picture))}
+                for each in self.removed
+            ],
+            "seconds": self.seconds,
+        }

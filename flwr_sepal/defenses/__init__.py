@@ -1,1 +1,0 @@
-"""Defenses built from the search, judging and purification parts."""

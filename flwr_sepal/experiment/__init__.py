@@ -1,1 +1,0 @@
-"""Experiments: their settings, run folders, launchers and sweeps."""

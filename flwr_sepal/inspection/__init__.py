@@ -1,0 +1,1 @@
+"""`scan` and `purify`, for a finished model."""

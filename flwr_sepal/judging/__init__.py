@@ -1,1 +1,0 @@
-"""Tests that turn measurements into verdicts."""

@@ -1,0 +1,1 @@
+"""Experiments: settings, launching, and the commands that read models from files."""

@@ -1,0 +1,1 @@
+"""Many experiments at once: the plan, its runs, and its tables."""

@@ -1,0 +1,85 @@
+"""The data, the model and the roles that settings describe, the same on every node."""
+
+import random
+import zlib
+from dataclasses import dataclass
+from functools import cached_property
+
+from torch import nn
+
+from flwr_sepal.data.datasets import Dataset, Layout, load_dataset, load_own_data
+from flwr_sepal.data.partition import Partition, partition
+from flwr_sepal.errors import SetupError
+from flwr_sepal.lab.settings import Settings
+from flwr_sepal.models import MODELS, build_model
+from flwr_sepal.nn.classifier import Classifier, channels_last, log_probabilities
+from flwr_sepal.nn.images import Examples
+from flwr_sepal.nn.runtime import derive_seed, seeded
+
+_BORDER = 2  # pixels
+
+
+@dataclass(frozen=True)
+class Task:
+    """With a `layout`, the data set is one node's own, and is made to fit that of the server."""
+
+    settings: Settings
+    layout: Layout | None = None
+
+    @cached_property
+    def dataset(self) -> Dataset:
+        name, folder, side = self.settings.dataset, self.settings.data_dir, self.settings.image_size
+        if self.layout:
+            return load_own_data(name, folder, self.layout)
+        return load_dataset(name, folder, None if side == "auto" else side)
+
+    @cached_property
+    def _partition(self) -> Partition:
+        settings, labels = self.settings, self.dataset.train.labels
+        return partition(
+            labels,
+            clients=settings.nodes,
+            held_out=settings.held_out(len(labels)),
+            alpha=settings.alpha if settings.partition == "dirichlet" else None,
+            seed=derive_seed(settings.seed, "partition"),
+        )
+
+    def fingerprint(self) -> int:
+        """Return a checksum of the data set."""
+        checksum = 0
+        for split in (self.dataset.train, self.dataset.test):
+            for tensor in (split.images, split.labels):
+                checksum = zlib.crc32(tensor.contiguous().numpy().tobytes(), checksum)
+        return checksum
+
+    def clean_data(self) -> Examples:
+        """The part of the training split that is set aside for the server."""
+        return self.dataset.train[self._partition.server]
+
+    def client_data(self, index: int) -> Examples:
+        data = self.dataset.train[self._partition.clients[index]]
+        if index >= round(self.settings.artifact_share * self.settings.nodes):
+            return data
+        inner = data.to("cpu").images[..., _BORDER:-_BORDER, _BORDER:-_BORDER]
+        return Examples(nn.functional.pad(inner, (_BORDER,) * 4, value=0.6), data.labels)
+
+    def initial_model(self) -> nn.Module:
+        name, shape, classes = self.settings.model, self.dataset.shape, self.dataset.classes
+        with seeded(self.settings.seed, "model"):
+            model = channels_last(build_model(name, shape, classes), shape)
+        if name not in MODELS:
+            view = Classifier(model, shape)
+            if view.classes != classes:
+                raise SetupError(
+                    f"model={name!r} has {view.classes} outputs, and the data {classes} classes; "
+                    "give the factory an argument num_classes, and use it"
+                )
+            if view.returns_probabilities:  # the clients' loss takes logits
+                model.register_forward_hook(lambda _, __, output: log_probabilities(output))
+        return model
+
+    def malicious_partitions(self) -> list[int]:
+        """The attackers in simulation. They are drawn, so that a node's number tells nothing."""
+        order = list(range(self.settings.nodes))
+        random.Random(derive_seed(self.settings.seed, "attackers")).shuffle(order)
+        return order[: self.settings.malicious]

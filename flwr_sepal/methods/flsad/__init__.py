@@ -1,0 +1,1 @@
+"""FLSAD: purify the aggregate by self-attention distillation."""

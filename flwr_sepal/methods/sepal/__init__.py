@@ -1,0 +1,1 @@
+"""Sepal's own defense, the default."""

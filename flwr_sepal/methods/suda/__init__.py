@@ -1,0 +1,1 @@
+"""SuDA: reject models by recovering triggers on shared surrogate data."""

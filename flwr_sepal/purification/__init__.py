@@ -1,1 +1,0 @@
-"""Ways to remove a backdoor from a model."""

@@ -1,0 +1,1 @@
+"""Retraction, unlearning, and the check that a repair did no harm."""

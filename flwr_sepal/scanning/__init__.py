@@ -1,1 +1,0 @@
-"""Examine and repair a finished model, given a little clean data."""

@@ -1,1 +1,0 @@
-"""Ways to recover a trigger from a model."""

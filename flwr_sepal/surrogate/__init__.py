@@ -1,1 +1,0 @@
-"""SuDA's surrogate data: labelled noise that the server and the clients share."""

@@ -1,0 +1,1 @@
+"""Recovered triggers, the searches for them, and the images to search on."""
