@@ -1,6 +1,7 @@
 """The contract that every defense keeps, and what no single reply can break."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from flwr_sepal import Defended, Defense, FedNova, SetupError
+from flwr_sepal.defense import ModelStatus, Repair, Verdict, VerdictKind
 from flwr_sepal.flower.arrays import to_record
 from flwr_sepal.flower.local import LocalGrid
 from flwr_sepal.models import cnn
@@ -119,6 +121,7 @@ def test_a_malformed_reply_is_dropped_alone_and_named(key, array, reason, caplog
     result = play_round(strategy, origin, {7: content(bad), 8: content(good)})
     assert all(torch.equal(result[key], good[key]) for key in good)
     assert reason in strategy.record.verdicts[7].reason
+    assert strategy.record.verdicts[7].kind == "malformed"
     assert "rejected node 7" in caplog.text
 
 
@@ -160,6 +163,7 @@ def test_errors_and_silence_are_recorded():
     assert metrics["sepal-rejected"] == 2
     reasons = sorted(verdict.reason for verdict in strategy.record.verdicts.values())
     assert reasons == ["no reply", "the node reported an error: 'boom'"]
+    assert {verdict.kind for verdict in strategy.record.verdicts.values()} == {"absent"}
 
 
 @pytest.mark.parametrize(
@@ -225,4 +229,27 @@ def test_a_defense_may_purify_in_place(factor, expected):
             aggregate["w"].mul_(factor)
             return super().purify(round, aggregate)
 
-    assert aggregate(InPlace(), [2, 4])[0] == expected
+    result, strategy = aggregate(InPlace(), [2, 4])
+    assert result == expected
+    assert strategy.record.repaired == (expected is not None)
+
+
+def test_a_verdicts_kind_agrees_with_its_decision():
+    assert (Verdict().kind, Verdict(False).kind) == ("accepted", "excluded")
+    assert replace(Verdict(kind=VerdictKind.SUSPECTED), accepted=False).kind == "excluded"
+    with pytest.raises(ValueError, match="accepted=False"):
+        Verdict(kind=VerdictKind.IDLE)
+
+
+def test_kinds_and_the_models_status_are_stored():
+    class Wary(Defense):
+        def judge(self, round):
+            return [Verdict(kind=VerdictKind.SUSPECTED), Verdict(False)]
+
+        def purify(self, round, aggregate):
+            return Repair(aggregate, model=ModelStatus.NONE_FOUND)
+
+    row = aggregate(Wary(), [2, 4])[1].record.to_json(str)
+    assert {verdict["kind"] for verdict in row["verdicts"]} == {"suspected", "excluded"}
+    assert row["model"] == "none found"
+    assert aggregate(Defense(), [2])[1].record.model == "not examined"

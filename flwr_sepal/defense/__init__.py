@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from enum import StrEnum
 from functools import cached_property
 from typing import Any, ClassVar, Protocol, Self, get_type_hints
 
@@ -90,12 +91,31 @@ class Round:
         return rows
 
 
+class VerdictKind(StrEnum):
+    """What became of a sampled node's update."""
+
+    ACCEPTED = "accepted"
+    SUSPECTED = "suspected"
+    """Accepted, but under suspicion."""
+    EXCLUDED = "excluded"
+    """Left out by the defense's judgement."""
+    IDLE = "idle"
+    """The node returned the model unchanged, or nearly so."""
+    SABOTAGE = "sabotage"
+    """Well formed, but not what training produces."""
+    MALFORMED = "malformed"
+    """The reply failed screening."""
+    ABSENT = "absent"
+    """The node did not reply, or reported an error."""
+
+
 @dataclass(frozen=True)
 class Verdict:
     """The decision on one update.
 
     `weight` replaces the example count that the node claimed, and `scale` multiplies the change
     in its parameters. `trigger` is a picture (channels, height, width) of what was recovered.
+    `kind` says more than `accepted`; left unset, it is accepted or excluded.
     """
 
     accepted: bool = True
@@ -106,6 +126,14 @@ class Verdict:
     weight: float | None = None
     scale: float = 1.0
     evidence: Evidence = field(default_factory=dict)
+    kind: VerdictKind = VerdictKind.ACCEPTED
+
+    def __post_init__(self) -> None:
+        admits = self.kind in (VerdictKind.ACCEPTED, VerdictKind.SUSPECTED)
+        if self.accepted and not admits:
+            raise ValueError(f"a verdict of kind '{self.kind}' needs accepted=False")
+        if admits and not self.accepted:
+            object.__setattr__(self, "kind", VerdictKind.EXCLUDED)
 
     @classmethod
     def unless(cls, failed: bool, reason: str, **details: Any) -> Self:
@@ -122,6 +150,15 @@ class Removed:
     stamp: Stamper
 
 
+class ModelStatus(StrEnum):
+    """What a defense found in the round's new global model."""
+
+    BACKDOOR_FOUND = "backdoor found"
+    BACKDOOR_REMOVED = "backdoor removed"
+    NONE_FOUND = "none found"
+    NOT_EXAMINED = "not examined"
+
+
 @dataclass(frozen=True)
 class Repair:
     """The new global model after purification, or None to refuse the round's aggregate."""
@@ -129,6 +166,7 @@ class Repair:
     weights: Weights | None
     evidence: Evidence = field(default_factory=dict)
     removed: Sequence[Removed] = ()
+    model: ModelStatus = ModelStatus.NOT_EXAMINED
 
 
 class Defense(Options):

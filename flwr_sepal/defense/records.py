@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from flwr_sepal.defense import Evidence, Removed, Verdict
+from flwr_sepal.defense import Evidence, ModelStatus, Removed, Verdict
 from flwr_sepal.nn.images import to_png
 
 
@@ -15,6 +15,7 @@ class RoundRecord:
 
     `evaluation` names, by node, what was wrong with the evaluation replies that followed.
     `repaired` tells whether purification changed the parameters, and `removed` what it aimed at.
+    `model` is what the defense found in the new global model.
     """
 
     number: int
@@ -25,6 +26,7 @@ class RoundRecord:
     evaluation: dict[int, str] = field(default_factory=dict)
     repaired: bool = False
     removed: Sequence[Removed] = ()
+    model: ModelStatus = ModelStatus.NOT_EXAMINED
 
     @property
     def rejected(self) -> dict[int, Verdict]:
@@ -61,9 +63,11 @@ class RoundRecord:
             "verdicts": [
                 {"node": node}
                 | {key: value for key, value in vars(verdict).items() if key != "trigger"}
+                | {"kind": str(verdict.kind)}
                 | ({} if verdict.trigger is None else {"trigger": store(to_png(verdict.trigger))})
                 for node, verdict in sorted(self.verdicts.items())
             ],
+            "model": str(self.model),
             "repair": dict(self.repair),
             "repaired": self.repaired,
             "removed": [

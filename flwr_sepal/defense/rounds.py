@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
-from flwr_sepal.defense import Defense, Repair, Round, Update, Verdict, Workbench
+from flwr_sepal.defense import Defense, Repair, Round, Update, Verdict, VerdictKind, Workbench
 from flwr_sepal.defense.journal import Journal, Repaired
 from flwr_sepal.defense.records import RoundRecord
 from flwr_sepal.defense.screening import (
@@ -115,10 +115,11 @@ class Guard:
         """Purify the aggregate, and record and log the round."""
         number, repair = round.number, Repair(None)
         if aggregate is not None:
-            repair = _finite(Repair(_sound(aggregate, round.model)))
+            aggregate = _sound(aggregate, round.model)
+            repair = Repair(aggregate) if _finite(aggregate) else _NOT_FINITE
         if (before := repair.weights) is not None:
             with self._stage("purify", number):
-                repair = _finite(self.defense.purify(round, dict(before)), checked=before)
+                repair = self._purify(round, before)
         after, keys, repaired = repair.weights, self.bench.parameter_keys, False
         if before and after and (repaired := any(after[key] is not before[key] for key in keys)):
             self.journal.latest_repair = Repaired(number, before, after, repair.removed)
@@ -131,6 +132,7 @@ class Guard:
             {},
             repaired,
             repair.removed if repaired else (),
+            repair.model,
         )
         self.journal.add(self.record, after or round.model)
         self._seconds = {}
@@ -168,6 +170,14 @@ class Guard:
             yield
         self._seconds[name] = time.perf_counter() - started
 
+    def _purify(self, round: Round, aggregate: Weights) -> Repair:
+        """The defense gets a copy to write to. What it leaves equal stays the same tensor."""
+        repair = self.defense.purify(round, {k: value.clone() for k, value in aggregate.items()})
+        if repair.weights is None:
+            return repair
+        changed = {k: v for k, v in repair.weights.items() if not torch.equal(v, aggregate[k])}
+        return replace(repair, weights=aggregate | changed) if _finite(changed) else _NOT_FINITE
+
     def _screen(
         self, model: Weights, asked: Collection[int], replies: Mapping[int, Reply]
     ) -> tuple[list[Update], dict[int, Verdict]]:
@@ -178,7 +188,8 @@ class Guard:
                 reply.check([self.terms.count, *self.terms.positive])
                 updates.append(Update(node, reply.weights(model), reply.metrics[self.terms.count]))
             except MalformedError as fault:
-                dropped[node] = Verdict(False, str(fault))
+                kind = VerdictKind.ABSENT if reply.absent else VerdictKind.MALFORMED
+                dropped[node] = Verdict(False, str(fault), kind=kind)
         # Neither node ids nor the order of arrival may change the result.
         updates.sort(key=lambda u: ([replies[u.node].arrays[key] for key in model], u.examples))
         return updates, dropped
@@ -246,7 +257,8 @@ class Guard:
         ]
 
 
-_SILENCE = Reply(fault="no reply")
+_SILENCE = Reply(fault="no reply", absent=True)
+_NOT_FINITE = Repair(None, {"refused": "the new model has weights that are not finite"})
 
 
 def as_floats(weights: Weights) -> Weights:
@@ -266,16 +278,8 @@ def _distinct(weights: Weights, model: Weights) -> Weights:
     return weights | {keys[0]: model[keys[0]] + 1e-6 * (1 + model[keys[0]].abs())}
 
 
-def _finite(repair: Repair, checked: Weights | None = None) -> Repair:
-    """Tensors of `checked` are skipped, unless they have been written to."""
-    fresh = (
-        value
-        for key, value in (repair.weights or {}).items()
-        if value is not (checked or {}).get(key) or value._version
-    )
-    if not all(np.isfinite(value.numpy()).all() for value in fresh):
-        return Repair(None, {"refused": "the new model has weights that are not finite"})
-    return repair
+def _finite(weights: Weights) -> bool:
+    return all(np.isfinite(value.numpy()).all() for value in weights.values())
 
 
 def _sound(weights: Weights, model: Weights) -> Weights:

@@ -40,16 +40,20 @@ class MalformedError(Exception):
 
 @dataclass(frozen=True)
 class Reply:
-    """What a node sent, unchecked, or the `fault` that already rules it out."""
+    """What a node sent, unchecked, or the `fault` that already rules it out.
+
+    It is `absent` if the node was silent or reported an error.
+    """
 
     metrics: Metrics = field(default_factory=dict)
     arrays: Mapping[str, bytes] = field(default_factory=dict)
     fault: str = ""
+    absent: bool = False
 
     @classmethod
     def failure(cls, reason: str | None) -> "Reply":
         last_line = (reason or "no reason given").strip().rpartition("\n")[2]
-        return cls(fault=f"the node reported an error: {last_line[-300:]!r}")
+        return cls(fault=f"the node reported an error: {last_line[-300:]!r}", absent=True)
 
     def check(self, counts: Sequence[str]) -> None:
         """Require each of `counts` to be a positive metric."""
