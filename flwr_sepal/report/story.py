@@ -39,7 +39,7 @@ class Story:
 
     @classmethod
     def read(cls, folder: RunFolder) -> Self:
-        settings, rows, stored = folder.settings().portable(), folder.rounds(), folder.exhibits()
+        settings, rows, stored = folder.config(), folder.rounds(), folder.exhibits()
         if not rows:
             raise SetupError(f"the run in {folder.path} has not finished a round yet")
         exhibits = Exhibits.model_validate_json(stored) if stored else Exhibits()

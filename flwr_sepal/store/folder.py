@@ -17,8 +17,6 @@ import yaml
 from filelock import FileLock, Timeout
 
 from flwr_sepal.errors import SetupError
-from flwr_sepal.lab.config_files import hyphenate, merge, read_mapping
-from flwr_sepal.lab.settings import Settings
 from flwr_sepal.store.files import (
     FORMAT_KEY,
     FORMAT_VERSION,
@@ -27,6 +25,7 @@ from flwr_sepal.store.files import (
     write_durably,
     write_whole,
 )
+from flwr_sepal.store.mappings import read_mapping
 
 Row = Mapping[str, Any]
 
@@ -34,14 +33,6 @@ SCORED_ROUNDS = 5
 SCORES = ("main_accuracy", "attack_success_rate", "total_accuracy")
 _STAMP = {FORMAT_KEY: FORMAT_VERSION}
 _LOCK_SECONDS = 5
-
-
-def _leaves(values: Row, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in values.items():
-        if isinstance(value, Mapping):
-            yield from _leaves(value, f"{prefix}{key}.")
-        else:
-            yield prefix + key, value
 
 
 def _json(values: Row, indent: int | None = None) -> bytes:
@@ -113,34 +104,26 @@ class RunFolder:
         except Timeout:
             raise SetupError(f"another process is still running {self.path}") from None
 
-    def settings(self) -> Settings:
+    def config(self) -> dict[str, Any]:
+        """Return the settings that the run began with, as they are stored."""
         if not self.config_path.is_file():
             raise SetupError(f"{self.path} is no run folder: it has no config.yaml")
-        return Settings.parse(read_mapping(self.config_path))
+        return read_mapping(self.config_path)
+
+    def settings(self) -> Any:
+        from flwr_sepal.lab.stored_settings import stored_settings
+
+        return stored_settings(self)
 
     def with_stored_options(self, values: Row) -> dict[str, Any]:
-        """Give options that are not set the values that the run began with, since their defaults
-        may have changed."""
-        stored = self.settings().portable() if self.config_path.exists() else {}
-        kinds = [kind for kind in ("defense", "attack") if stored.get(kind) == values[kind]]
-        return merge(
-            {f"{kind}-options": stored[f"{kind}-options"] for kind in kinds}, hyphenate(values)
-        )
+        from flwr_sepal.lab.stored_settings import with_stored_options
+
+        return with_stored_options(self, values)
 
     def refuse_changes(self, settings: Row) -> None:
-        """Name each setting that differs from those that the stored run began with."""
-        if not self.config_path.exists():
-            return
-        before = dict(_leaves(self.settings().portable()))
-        now = dict(_leaves(settings))
-        if changed := sorted(k for k in before.keys() & now.keys() if before[k] != now[k]):
-            raise SetupError(
-                *(
-                    f"{key}={now[key]!r} differs from the {before[key]!r} that this run began "
-                    "with; change it back, or choose another folder"
-                    for key in changed
-                )
-            )
+        from flwr_sepal.lab.stored_settings import refuse_changes
+
+        refuse_changes(self, settings)
 
     def begin(self, settings: Row, rounds_done: int = 0) -> None:
         """Store the settings, and drop what a crash left after the rounds that are done."""
