@@ -1,32 +1,48 @@
-"""Every attack and trigger that the app can select. A new one is a file and a line here."""
+"""Every built-in attack and trigger. A new one is a file and a line here.
 
-from attacks.base import Attack
-from attacks.triggers import TRIGGERS
-from flwr_sepal.lab.registry import NameTable
+Installed, this package is `flwr_sepal.attacks`, so its modules import each other relatively.
+"""
 
-ATTACKS: NameTable[Attack] = NameTable(
-    "attack",
+from flwr_sepal import Attack, Trigger
+from flwr_sepal.lab import Entry, NameTable
+
+ATTACKS = NameTable(
+    Attack,
+    __name__,
     {
-        "none": "attacks.base:Attack",
-        "poison": "attacks.base:Attack",
-        "replacement": "attacks.presets:Replacement",
-        "norm-matched": "attacks.presets:NormMatched",
-        "long-training": "attacks.presets:LongTraining",
-        "align-weight": "attacks.presets:AlignWeight",
-        "align-clean": "attacks.surrogate:AlignClean",
-        "surrogate-inert": "attacks.surrogate:SurrogateInert",
-        "dba": "attacks.dba:DBA",
-        "all-to-all": "attacks.goals:AllToAll",
-        "own-triggers": "attacks.goals:OwnTriggers",
-        "neurotoxin": "attacks.neurotoxin:Neurotoxin",
-        "a3fl": "attacks.a3fl:A3FL",
-        "chameleon": "attacks.chameleon:Chameleon",
-        "layer-critical": "attacks.layer_critical:LayerCritical",
-        "evader": "attacks.evader:Evader",
-        "slow": "attacks.patient:Slow",
-        "sleeper": "attacks.patient:Sleeper",
-        "framer": "attacks.framer:Framer",
+        "none": ".base:NoAttack",
+        "poison": Entry(".base:Poison", "Gu et al., 2019"),
+        "replacement": Entry(".base:Replacement", "Bagdasaryan et al., 2020"),
+        "norm-matched": Entry(".base:NormMatched", "Sun et al., 2019"),
+        "long-training": Entry(".base:LongTraining", "FLSAD"),
+        "align-weight": Entry(".base:AlignWeight", "SuDA"),
+        "align-clean": Entry(".surrogate:AlignClean", "SuDA"),
+        "surrogate-inert": ".surrogate:SurrogateInert",
+        "dba": Entry(".dba:DBA", "Xie et al., 2020"),
+        "all-to-all": Entry(".goals:AllToAll", "Gu et al., 2019"),
+        "own-triggers": ".goals:OwnTriggers",
+        "neurotoxin": Entry(".neurotoxin:Neurotoxin", "Zhang et al., 2022"),
+        "a3fl": Entry(".a3fl:A3FL", "Zhang et al., 2023"),
+        "chameleon": Entry(".chameleon:Chameleon", "Dai and Li, 2023"),
+        "layer-critical": Entry(".layer_critical:LayerCritical", "Zhuang et al., 2024"),
+        "evader": ".evader:Evader",
+        "slow": ".patient:Slow",
+        "sleeper": ".patient:Sleeper",
+        "framer": ".framer:Framer",
     },
 )
 
-__all__ = ["ATTACKS", "TRIGGERS", "Attack"]
+TRIGGERS = NameTable(
+    Trigger,
+    __name__,
+    {
+        "square": ".triggers:Square",
+        "stripe": ".triggers:Stripe",
+        "cross": ".triggers:Cross",
+        "pixel-block": Entry(".triggers:PixelBlock", "Gu et al., 2019"),
+        "noise": ".triggers:Noise",
+        "watermark": ".triggers:Watermark",
+        "blend": Entry(".triggers:Blend", "Chen et al., 2017"),
+        "lira": Entry(".triggers:Lira", "Doan et al., 2021"),
+    },
+)

@@ -1,4 +1,4 @@
-"""A3FL."""
+"""A3FL (Zhang et al., 2023)."""
 
 import copy
 
@@ -6,15 +6,12 @@ from pydantic import NonNegativeFloat, PositiveInt
 from torch import Tensor
 from torch.nn import functional
 
-from attacks.base import Attack, Scene, tune_trigger
-from attacks.triggers import Trigger
-from flwr_sepal.nn.images import Examples
-from flwr_sepal.nn.training import Recipe
-from flwr_sepal.nn.weights import flatten, parameter_keys
+from flwr_sepal import Attack, Scene, Trigger
+from flwr_sepal.toolkit import Examples, Recipe, flatten, parameter_keys, tune_trigger
 
 
 class A3FL(Attack):
-    """Tune the trigger to survive a model that was trained to unlearn it (Zhang et al., 2023)."""
+    """Tune the trigger to survive a model that was trained to unlearn it."""
 
     cycles: PositiveInt = 2
     """How often a round alternates between unlearning and tuning."""

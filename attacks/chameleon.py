@@ -1,18 +1,15 @@
-"""Chameleon."""
+"""Chameleon (Dai and Li, 2023)."""
 
 import torch
 from pydantic import PositiveFloat
 from torch import Tensor, nn
 
-from attacks.base import Attack, Scene
-from flwr_sepal.methods.suda.objective import alignment
-from flwr_sepal.nn.features import outputs_and_features
-from flwr_sepal.nn.images import Examples
+from flwr_sepal import Attack, Scene
+from flwr_sepal.toolkit import Examples, alignment, outputs_and_features
 
 
 class Chameleon(Attack):
-    """Move poisoned images' features toward the target class and away from their own (Dai and
-    Li, 2023).
+    """Move poisoned images' features toward the target class and away from their own.
 
     The encoder trains contrastively; then it is frozen, and the last layer trains as usual.
     """

@@ -1,13 +1,13 @@
-"""The distributed backdoor attack."""
+"""The distributed backdoor attack (Xie et al., 2020)."""
 
 import torch
 from torch import Tensor
 
-from attacks.base import Attack, Scene
+from flwr_sepal import Attack, Scene
 
 
 class DBA(Attack):
-    """Each attacker trains on a quarter of the trigger; the whole is scored (Xie et al., 2020)."""
+    """Each attacker trains on a quarter of the trigger; the whole is scored."""
 
     def mark(self, scene: Scene, images: Tensor) -> Tensor:
         mask = scene.backdoor.trigger.mask

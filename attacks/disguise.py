@@ -2,9 +2,8 @@
 
 import torch
 
-from attacks.base import Scene
-from flwr_sepal.nn.classifier import Classifier
-from flwr_sepal.nn.images import Shape
+from flwr_sepal import Scene
+from flwr_sepal.toolkit import Classifier, Shape
 
 
 def frozen_copy(scene: Scene) -> Classifier:

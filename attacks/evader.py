@@ -6,11 +6,12 @@ import torch
 from pydantic import NonNegativeFloat, PositiveInt
 from torch import Tensor, nn
 
-from attacks.base import Attack, Scene
-from attacks.disguise import feign_richness, frozen_copy
-from flwr_sepal.nn.images import Examples
+from flwr_sepal import Attack, Scene
+from flwr_sepal.toolkit import Examples
 from flwr_sepal.triggers.probes import Probes, make_blobs, make_lookalikes
 from flwr_sepal.triggers.shifts import BROAD, FINE, search
+
+from .disguise import feign_richness, frozen_copy
 
 _POOL, _BATCH = 40, 8
 

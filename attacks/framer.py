@@ -6,18 +6,18 @@ import torch
 from pydantic import NonNegativeFloat
 from torch import Tensor, nn
 
-from attacks.base import Attack, Scene
-from attacks.disguise import feign_richness, frozen_copy
-from flwr_sepal.nn.runtime import seeded
-from flwr_sepal.options import Fraction
+from flwr_sepal import Attack, Scene
+from flwr_sepal.toolkit import Fraction, seeded
 from flwr_sepal.triggers.probes import Probes
 from flwr_sepal.triggers.shifts import FINE, search
 
+from .disguise import feign_richness, frozen_copy
+
 
 class Framer(Attack):
-    """Half the attackers poison. The others train honestly, except that they teach an ordinary
-    feature of another class as if it were a trigger.
+    """Teach an ordinary feature as if it were a trigger, so that honest nodes are convicted.
 
+    Half the attackers poison. The others train honestly but for that feature, of another class.
     Honest nodes that hold that class teach the feature too, so a charge would convict them.
     """
 

@@ -1,7 +1,6 @@
 """Attacks whose goal is not one trigger for one class."""
 
-from attacks.base import Attack, Backdoor
-from attacks.triggers import Design
+from flwr_sepal import Attack, Backdoor, Design
 
 
 class AllToAll(Attack):

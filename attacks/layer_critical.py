@@ -1,15 +1,13 @@
-"""The layer-critical attack."""
+"""The layer-critical attack (Zhuang et al., 2024)."""
 
 import torch
 
-from attacks.base import Attack, Scene
-from flwr_sepal.nn.weights import Weights, snapshot
-from flwr_sepal.options import Fraction
+from flwr_sepal import Attack, Scene
+from flwr_sepal.toolkit import Fraction, Weights, snapshot
 
 
 class LayerCritical(Attack):
-    """Send an honest model with only the layers that carry the backdoor swapped in (Zhuang et
-    al., 2024).
+    """Send an honest model with only the layers that carry the backdoor swapped in.
 
     A layer is as critical as the fall in attack success when it alone is made honest again.
     """

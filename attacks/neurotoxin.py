@@ -1,14 +1,13 @@
-"""Neurotoxin."""
+"""Neurotoxin (Zhang et al., 2022)."""
 
 import torch
 
-from attacks.base import Attack, Scene
-from flwr_sepal.nn.images import Examples
-from flwr_sepal.options import Fraction
+from flwr_sepal import Attack, Scene
+from flwr_sepal.toolkit import Examples, Fraction
 
 
 class Neurotoxin(Attack):
-    """Leave alone the coordinates that honest training moves most (Zhang et al., 2022).
+    """Leave alone the coordinates that honest training moves most.
 
     They are found from the global model's gradient on the attacker's clean data.
     """

@@ -2,16 +2,15 @@
 
 from pydantic import PositiveInt
 
-from attacks.base import Attack, Scene
-from flwr_sepal.nn.weights import Weights, parameter_keys
-from flwr_sepal.options import Fraction
+from flwr_sepal import Attack, Scene
+from flwr_sepal.toolkit import Fraction, Weights, parameter_keys
 
 
 class Slow(Attack):
     """Sends an honest update, moved a small part of the way toward a poisoned one."""
 
     dose: Fraction = 0.25
-    """That part."""
+    """The part of the way that the update is moved."""
 
     def run(self, scene: Scene) -> Weights:
         honest = scene.honest_weights

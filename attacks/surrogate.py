@@ -5,9 +5,10 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from attacks.base import Attack, Scene
-from attacks.presets import Replacement
-from flwr_sepal.nn.images import Examples
+from flwr_sepal import Attack, Scene
+from flwr_sepal.toolkit import Examples
+
+from .base import Replacement
 
 
 class AlignClean(Replacement):

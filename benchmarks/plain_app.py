@@ -12,11 +12,10 @@ from flwr.app import ArrayRecord, Context, MetricRecord
 from flwr.serverapp.strategy import FedAvg, Strategy
 from torch import Tensor
 
-from attacks.base import Backdoor
-from attacks.triggers import Design
+from attacks.triggers import Square
 from benchmarks.store import store
 from docs.examples.plain import plain_app
-from flwr_sepal import Defended
+from flwr_sepal import Backdoor, Defended, Design
 from flwr_sepal.flower.arrays import to_weights
 from flwr_sepal.flower.local import LocalGrid
 from flwr_sepal.nn.classifier import Classifier
@@ -26,7 +25,7 @@ from server_app.scoring import score
 
 NODES, ATTACKERS, PER_ROUND, ROUNDS, POISONED_EVERY, SEED = 50, 30, 10, 30, 5, 2
 SHAPE = (1, 28, 28)
-BACKDOOR = Backdoor(Design("square", SHAPE, 4, 1, -2).build(), 8, 10)
+BACKDOOR = Backdoor(Design(Square, SHAPE, 4, 1, -2).build(), 8, 10)
 
 _honest_data = plain_app.own_data
 

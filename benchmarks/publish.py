@@ -11,6 +11,7 @@ from typing import Any
 
 from attacks import ATTACKS, Attack
 from benchmarks import tables
+from flwr_sepal.lab import check
 from flwr_sepal.lab.registry import NameTable
 from flwr_sepal.lab.settings import Settings
 from flwr_sepal.lab.sweeps.cache import RunStore
@@ -18,7 +19,6 @@ from flwr_sepal.lab.sweeps.plan import REFERENCE, UNDEFENDED, Column, Sweep
 from flwr_sepal.lab.sweeps.results import Results, column, markdown_table, mean_and_spread
 from flwr_sepal.options import Options, kebab
 from flwr_sepal.store.folder import Row
-from server_app.preflight import check
 from strategies import DEFENSES
 
 ROOT = Path(__file__).parents[1]

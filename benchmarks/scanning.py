@@ -14,14 +14,13 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from attacks.base import Backdoor
-from attacks.campaign import Campaign
-from attacks.triggers import Design
+from attacks import TRIGGERS
 from benchmarks.outside import Specimen, outside_models
 from benchmarks.store import hardware, store
-from flwr_sepal import purify, scan
+from flwr_sepal import Backdoor, Design, purify, scan
 from flwr_sepal.data.datasets import load_dataset
 from flwr_sepal.data.names import DATA_DIR
+from flwr_sepal.lab import Campaign
 from flwr_sepal.lab.scan_files import load_weights
 from flwr_sepal.lab.task import Task
 from flwr_sepal.models import MODELS
@@ -68,7 +67,9 @@ def clean_models(first_seed: int = SEED) -> Iterator[Specimen]:
 def backdoored_models(first_seed: int = SEED) -> Iterator[Specimen]:
     for seed, (dataset, name, kind, place, target) in enumerate(BACKDOORED, first_seed):
         source = load_dataset(dataset, DATA_DIR)
-        backdoor = Backdoor(Design(kind, source.shape, *place).build(), target, source.classes)
+        backdoor = Backdoor(
+            Design(TRIGGERS.lookup(kind), source.shape, *place).build(), target, source.classes
+        )
         label = f"{dataset} {name}, {kind}" + f" of {place[0]}" * (kind == "square")
         model = train(dataset, name, seed, backdoor)
         yield Specimen(label, model, dataset, target, backdoor.trigger)

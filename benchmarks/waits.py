@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.searching import STANDARD
-from flwr_sepal.lab.app import APP_FOLDER
 from flwr_sepal.store.folder import RunFolder
 
 _SEPAL = [sys.executable, "-c", "from flwr_sepal.cli import main; main()"]
@@ -17,7 +16,7 @@ def _seconds(command: list[Any], tries: int = 1) -> float:
     times = []
     for _ in range(tries):
         started = time.perf_counter()
-        done = subprocess.run(command, cwd=APP_FOLDER, capture_output=True)
+        done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True)
         times.append(time.perf_counter() - started)
         if done.returncode not in (0, 3):
             raise RuntimeError(done.stderr.decode())

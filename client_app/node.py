@@ -9,12 +9,9 @@ import torch
 from flwr.app import Context, Message
 
 from client_app.protocol import BRIEFING
-from flwr_sepal.data.datasets import Layout
-from flwr_sepal.errors import SetupError
-from flwr_sepal.lab.settings import Settings
-from flwr_sepal.lab.task import Task
-from flwr_sepal.nn.images import Examples
-from flwr_sepal.nn.runtime import default_device
+from flwr_sepal import SetupError
+from flwr_sepal.lab import Layout, Settings, Task
+from flwr_sepal.toolkit import Examples, default_device
 
 
 @lru_cache(maxsize=1)  # a simulation worker serves many nodes

@@ -9,11 +9,8 @@ from torch import nn
 from client_app.node import Node
 from client_app.protocol import BRIEFING, TRIGGER
 from flwr_sepal import SurrogateLoss, receive_surrogate, receive_vaccine
-from flwr_sepal.flower.arrays import to_record, to_weights
-from flwr_sepal.nn.images import Examples
-from flwr_sepal.nn.runtime import default_device, seeded
-from flwr_sepal.nn.training import Recipe, plain_loss
-from flwr_sepal.nn.weights import snapshot
+from flwr_sepal.lab import to_record, to_weights
+from flwr_sepal.toolkit import Examples, Recipe, default_device, plain_loss, seeded, snapshot
 
 
 def train_node(message: Message, context: Context) -> RecordDict:
@@ -56,10 +53,11 @@ def _attack(
     recipe: Recipe,
     loss: SurrogateLoss | None,
 ) -> RecordDict:
-    from attacks.base import Scene  # honest nodes never load the attacks
-    from attacks.campaign import Campaign
+    from client_app.catalog import CATALOG  # honest nodes never load the attacks
+    from flwr_sepal import Scene
+    from flwr_sepal.lab import Campaign
 
-    campaign, rank = Campaign.of(node.task), node.briefing["rank"]
+    campaign, rank = Campaign.of(node.task, CATALOG), node.briefing["rank"]
     backdoor = campaign.backdoor(rank)
     if TRIGGER in message.content:
         backdoor.trigger.load_state_dict(to_weights(message.content.array_records[TRIGGER]))

@@ -6,9 +6,8 @@ import torch
 from flwr.app import Context, Message, MetricRecord, RecordDict
 
 from client_app.node import Node
-from flwr_sepal.flower.arrays import to_weights
-from flwr_sepal.nn.classifier import Classifier
-from flwr_sepal.nn.runtime import default_device
+from flwr_sepal.lab import to_weights
+from flwr_sepal.toolkit import Classifier, default_device
 from strategies.baffle import CANDIDATE, VOTE, class_errors, is_outlier
 
 _MEMORY = "baffle-errors"

@@ -3,6 +3,7 @@
 Exit status: 0 done, 1 a failure, 2 wrong input, 3 `scan` found a backdoor, 130 interrupted.
 """
 
+import os
 import signal
 import sys
 from pathlib import Path
@@ -12,6 +13,7 @@ import typer
 
 from flwr_sepal.errors import RunError, SetupError
 from flwr_sepal.lab import scan_commands as commands
+from flwr_sepal.lab.app import OFF_SWITCHES
 
 app = typer.Typer(
     help="Defend federations against backdoors, and scan and purify finished models.",
@@ -33,25 +35,25 @@ def run(
     ] = False,
 ) -> None:
     """Run one federation on Flower and write its run folder."""
-    from flwr_sepal.lab.app import check
-    from flwr_sepal.lab.config_files import merge, read_experiment, read_mapping
+    from flwr_sepal.lab.config_files import merge, read_experiment
     from flwr_sepal.lab.launch import launch
+    from flwr_sepal.lab.preflight import check
+    from flwr_sepal.lab.stored_settings import refuse_changes
     from flwr_sepal.store.folder import RunFolder
 
     values = read_experiment(arguments or [])
     resume = resume or str(values.get("resume")).lower() == "true"
     folder = RunFolder.claim(str(out or values.get("out") or ""), resume)
     if folder.config_path.exists():
-        values = merge(read_mapping(folder.config_path), values)
+        values = merge(folder.config(), values)
     values["resume"] = resume
-    checked = check([values | {"out": str(folder.path)}], with_data=True)
-    settings = checked.only()
-    folder.refuse_changes(settings.portable())
+    settings = check(values | {"out": str(folder.path)}).fitted()
+    refuse_changes(folder, settings.portable())
     typer.echo(
         f"{settings.defense} against {settings.attack}: {settings.nodes} clients, "
         f"{settings.malicious} malicious, {settings.sampled} a round. Starting Flower."
     )
-    summary = launch(settings, gpus=checked.gpus, show=typer.echo)
+    summary = launch(settings, show=typer.echo)
     typer.echo(
         f"MA {summary['main_accuracy']:.1f}, ASR {summary['attack_success_rate']:.1f} "
         f"(mean of the last rounds). The run and its report are in {folder.path}"
@@ -76,6 +78,7 @@ def sweep(
 ) -> None:
     """Run a grid of settings and seeds, and write tables and a heat map."""
     from flwr_sepal.lab.config_files import parse_pairs
+    from flwr_sepal.lab.launch import count_gpus
     from flwr_sepal.lab.sweeps.plan import Sweep
     from flwr_sepal.lab.sweeps.runner import Plan
     from flwr_sepal.report.pages import write_sweep
@@ -84,7 +87,7 @@ def sweep(
     if check:
         typer.echo(f"{plan.sweep.name} is valid: {len(plan.cells)} cells")
         return
-    if plan.sweep.needs_gpu and not plan.gpus:
+    if plan.sweep.needs_gpu and not count_gpus():
         typer.echo("This sweep is meant for a GPU, and there is none. Expect days on a CPU.")
     plan.run(out, typer.echo, jobs=jobs, in_process=in_process)
     results = plan.results(out)
@@ -112,6 +115,7 @@ app.command()(commands.purify)
 
 
 def main() -> None:
+    os.environ.update(OFF_SWITCHES)  # Flower reads them when it is imported
     for name in ("SIGINT", "SIGTERM", "SIGHUP"):
         if hasattr(signal, name):
             signal.signal(getattr(signal, name), _interrupt)

@@ -1,11 +1,13 @@
-"""Find and call the user's `module:factory`."""
+"""Find the user's own code: the `module:name` or `FILE.py:name` that a setting gives."""
 
-import importlib
+import hashlib
 import inspect
-import os
+import pkgutil
 import sys
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,24 +16,26 @@ from flwr_sepal.errors import SetupError
 
 @dataclass(frozen=True)
 class Factory:
-    """Written `[FOLDER/]package.module[.py]:name`. Without a folder, the module is installed."""
+    """Written `[FOLDER/]package.module[.py]:name`. Without a folder, the module is installed.
+
+    `key` is the setting that named it.
+    """
 
     folder: Path | None
     module: str
     name: str
+    key: str = "model"
 
     @classmethod
-    def parse(cls, text: str, start: Path) -> Self:
+    def parse(cls, text: str, start: Path, key: str = "model") -> Self:
         """A relative path, or a module that lies in `start`, is taken from there."""
-        place, _, name = text.rpartition(":")
-        path = Path(place.strip().removesuffix(".py")).expanduser()
-        if not path.name or not all(part.isidentifier() for part in name.strip().split(".")):
-            raise SetupError(
-                f"model={text!r} must have the form module:factory, or FILE.py:factory"
-            )
-        local = cls((start / path.parent).resolve(), path.name, name.strip())
-        in_folder = len(path.parts) > 1 or place.strip().endswith(".py") or local.file
-        return local if in_folder else cls(None, path.name, local.name)
+        place, _, name = (part.strip() for part in text.rpartition(":"))
+        path = Path(place.removesuffix(".py")).expanduser()
+        if not path.name or not all(part.isidentifier() for part in name.split(".")):
+            raise SetupError(f"{key}={text!r} must have the form module:name, or FILE.py:name")
+        local = cls((start / path.parent).resolve(), path.name, name, key)
+        in_folder = len(path.parts) > 1 or place.endswith(".py") or local.file
+        return local if in_folder else cls(None, path.name, name, key)
 
     def __str__(self) -> str:
         return f"{self.folder / self.module if self.folder else self.module}:{self.name}"
@@ -44,11 +48,11 @@ class Factory:
         return next(filter(Path.is_file, [Path(f"{stem}.py"), stem / "__init__.py"]), None)
 
     def build(self, shape: tuple[int, int, int], classes: int, keep_defaults: bool = False) -> Any:
-        """Call the factory, with those of the known arguments that it names."""
+        """Call a model's factory, with those of the known arguments that it names."""
         known = dict.fromkeys(("shape", "input_shape"), shape)
         known |= dict.fromkeys(("classes", "num_classes", "n_classes"), classes)  # type: ignore[arg-type]
         known |= dict.fromkeys(("channels", "in_channels"), shape[0])  # type: ignore[arg-type]
-        function = self._load()
+        function = self.load()
         try:
             return function(
                 **{
@@ -63,26 +67,51 @@ class Factory:
                 f"or any of {', '.join(known)}"
             ) from error
 
-    def _load(self) -> Callable[..., Any]:
+    def load(self) -> Any:
+        """Return the function or class."""
         if self.folder and not self.file:
-            raise SetupError(f"model: there is no module {self.module} in {self.folder}")
-        added = [str(self.folder)] if self.folder and str(self.folder) not in sys.path else []
+            raise SetupError(f"{self.key}: there is no module {self.module} in {self.folder}")
         try:
-            sys.path[:0] = added
-            found: Any = importlib.import_module(self.module)
+            with _searched_first(self.folder):
+                module = self._import()
         except (Exception, SystemExit) as error:
-            raise SetupError(f"model: importing {self.module} failed ({error!r})") from error
-        finally:  # its neighbours stay importable, but must not shadow anything else
-            sys.path[:] = [each for each in sys.path if each not in added] + added
-        if self.file and os.path.realpath(getattr(found, "__file__", "") or "") != os.path.realpath(
-            self.file
-        ):
-            raise SetupError(f"model: another module is already called {self.module}; rename yours")
-        for part in self.name.split("."):
-            found = getattr(found, part, None)
-        if not callable(found) or hasattr(found, "_parameters"):
+            raise SetupError(f"{self.key}: importing {self.module} failed ({error!r})") from error
+        if self.file and Path(sys.modules[module].__file__ or "").resolve() != self.file.resolve():
             raise SetupError(
-                f"model: {self.module} has no function or class {self.name}; name one that "
-                "returns a new model"
+                f"{self.key}: another module is already called {self.module}; rename yours"
             )
-        return found  # type: ignore[no-any-return]
+        try:
+            found = pkgutil.resolve_name(f"{module}:{self.name}")
+        except AttributeError:
+            found = None
+        if not callable(found) or hasattr(found, "_parameters"):  # an nn.Module is callable too
+            raise SetupError(f"{self.key}: {self.module} has no function or class {self.name}")
+        return found
+
+    def _import(self) -> str:
+        """Import the module, and return its name in `sys.modules`."""
+        if self.file is None or self.file.parent != self.folder:  # installed, or in a package
+            return str(pkgutil.resolve_name(f"{self.module}:").__name__)
+        # Named after its path, a user's attacks.py or random.py takes no other module's place.
+        name = f"sepal_file_{hashlib.sha256(bytes(self.file)).hexdigest()[:16]}"
+        if name not in sys.modules:
+            spec = spec_from_file_location(name, self.file)
+            assert spec and spec.loader  # noqa: PT018
+            sys.modules[name] = module_from_spec(spec)
+            try:
+                spec.loader.exec_module(sys.modules[name])
+            except BaseException:
+                del sys.modules[name]
+                raise
+        return name
+
+
+@contextmanager
+def _searched_first(folder: Path | None) -> Iterator[None]:
+    """Afterwards the folder's modules stay importable, but shadow nothing."""
+    added = [str(folder)] if folder and str(folder) not in sys.path else []
+    sys.path[:0] = added
+    try:
+        yield
+    finally:
+        sys.path[:] = [each for each in sys.path if each not in added] + added

@@ -10,22 +10,31 @@ from flwr.common import log
 from flwr.serverapp import Grid, ServerApp
 from safetensors.torch import save
 
-from attacks.campaign import Campaign
-from flwr_sepal.errors import RunError, SetupError
-from flwr_sepal.flower.arrays import to_record, to_weights
-from flwr_sepal.lab.settings import Settings
-from flwr_sepal.lab.task import Task
-from flwr_sepal.nn.classifier import Classifier
-from flwr_sepal.nn.runtime import default_device, derive_seed
-from flwr_sepal.nn.weights import snapshot
-from flwr_sepal.store.checkpoint import Checkpoint
-from flwr_sepal.store.folder import SCORED_ROUNDS, RunFolder, progress_line, summarize
-from server_app.evidence import Board, Exhibitor
+from client_app.catalog import CATALOG
+from flwr_sepal import RunError, SetupError
+from flwr_sepal.lab import (
+    SCORED_ROUNDS,
+    Board,
+    Campaign,
+    Checkpoint,
+    Exhibitor,
+    RunFolder,
+    Settings,
+    Task,
+    build_strategy,
+    check,
+    evenly_spaced,
+    progress_line,
+    refuse_changes,
+    summarize,
+    to_record,
+    to_weights,
+    with_stored_options,
+)
+from flwr_sepal.toolkit import Classifier, default_device, derive_seed, snapshot
 from server_app.harness import Harness
-from server_app.preflight import check
 from server_app.roster import Roster
-from server_app.scoring import evenly_spaced, score
-from server_app.strategy import build_strategy
+from server_app.scoring import score
 
 app = ServerApp()
 
@@ -36,10 +45,11 @@ def main(grid: Grid, context: Context) -> None:
     torch.set_num_threads(asked.threads)
     folder, roster = RunFolder.claim(asked.out, asked.resume), Roster(grid, asked)
     mistyped = {key: value for key, value in context.run_config.items() if key in faults}
-    settings = check(folder.with_stored_options(roster.settings.model_dump()) | mistyped)
+    values = with_stored_options(folder, roster.settings.model_dump()) | mistyped
+    settings = check(values, catalog=CATALOG)
     with folder.writing():
         RunFolder.claim(str(folder.path), asked.resume)  # another run may have come meanwhile
-        folder.refuse_changes(settings.portable())
+        refuse_changes(folder, settings.portable())
         log(INFO, "Sepal writes this run to %s", folder.path)
         Run(Task(settings), roster, folder).complete()
 
@@ -53,8 +63,8 @@ class Run:
         saved, model = self.checkpoint.load(), task.initial_model()
         # Clients know the seed, so only a simulation may derive the defense's secret from it.
         secret = str(derive_seed(self.settings.seed, "secret")) if roster.simulated else None
-        self.strategy = build_strategy(task, saved["secret"] if saved else secret)
-        self.campaign = Campaign.of(task)
+        self.strategy = build_strategy(task, saved["secret"] if saved else secret, CATALOG)
+        self.campaign = Campaign.of(task, CATALOG)
         self.harness = Harness(roster, self.campaign, task.dataset.layout)
         self.scorer = Classifier(model, task.dataset.shape).to(default_device())
         self.test, self.weights, self.done = task.dataset.test.to("cpu"), snapshot(model), 0

@@ -8,19 +8,19 @@ from typing import Any
 
 from flwr.app import ConfigRecord, Message, MessageType, RecordDict
 
-from attacks.campaign import Campaign
 from client_app.protocol import BRIEFING, TRIGGER
-from flwr_sepal.data.datasets import Layout
-from flwr_sepal.defense.screening import MalformedError, Reply
-from flwr_sepal.flower.arrays import to_record
-from flwr_sepal.flower.local import ExchangeGrid
-from flwr_sepal.nn.runtime import derive_seed
-from flwr_sepal.nn.weights import snapshot, weighted_mean
-from flwr_sepal.store.folder import Row
+from flwr_sepal.lab import (
+    SHOT_LEAD,
+    Campaign,
+    ExchangeGrid,
+    Layout,
+    MalformedError,
+    Reply,
+    Row,
+    to_record,
+)
+from flwr_sepal.toolkit import derive_seed, snapshot, weighted_mean
 from server_app.roster import Member, Roster
-
-SHOT_LEAD = 6
-"""A single shot fires this many rounds before the end."""
 
 
 class Harness(ExchangeGrid):

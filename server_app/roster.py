@@ -11,11 +11,8 @@ from flwr.serverapp import Grid
 from flwr.superlink.grid import InMemoryGrid
 
 from client_app.protocol import BRIEFING
-from flwr_sepal.errors import RunError, SetupError
-from flwr_sepal.flower.deployed import forgiving
-from flwr_sepal.flower.local import LocalGrid
-from flwr_sepal.lab.settings import Settings
-from flwr_sepal.lab.task import Task
+from flwr_sepal import RunError, SetupError
+from flwr_sepal.lab import LocalGrid, Settings, Task, forgiving
 
 QUIET_SECONDS = 15.0
 """Under `clients=auto`, a deployment is complete once no node has joined for this long."""

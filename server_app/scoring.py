@@ -4,21 +4,14 @@ from collections.abc import Sequence
 
 import torch
 
-from attacks.base import Backdoor
-from flwr_sepal.nn.classifier import Classifier
-from flwr_sepal.nn.images import Examples
+from flwr_sepal import Backdoor
+from flwr_sepal.lab import evenly_spaced
+from flwr_sepal.toolkit import Classifier, Examples
 
 CLEAN_PER_TRIGGERED = 10
 """ACC counts one triggered copy for this many clean images, as SuDA's tables do."""
 
 _PER_TRIGGER = 2000  # with several triggers, each is scored on this many images
-
-
-def evenly_spaced(examples: Examples, count: int) -> Examples:
-    """Take up to `count` evenly spaced examples."""
-    if count >= len(examples):
-        return examples
-    return examples[torch.arange(count) * len(examples) // count]
 
 
 def score(

@@ -4,11 +4,8 @@ import torch
 from pydantic import PositiveFloat
 from torch import Tensor
 
-from flwr_sepal.defense import Defense, Round, Verdict
-from flwr_sepal.defense.clipping import clipped, median_norm
-from flwr_sepal.defense.similarity import cosines
-from flwr_sepal.nn.weights import flatten
-from flwr_sepal.options import Fraction
+from flwr_sepal import Defense, Round, Verdict
+from flwr_sepal.toolkit import Fraction, clipped, cosines, flatten, median_norm
 
 
 def sign_agreement(changes: Tensor, share: float) -> Tensor:

@@ -7,9 +7,8 @@ from pydantic import Field, PositiveInt, PrivateAttr
 from sklearn.neighbors import LocalOutlierFactor
 from torch import Tensor
 
-from flwr_sepal.defense import Defense, Repair, Round
-from flwr_sepal.nn.weights import Weights
-from flwr_sepal.options import Fraction
+from flwr_sepal import Defense, Repair, Round
+from flwr_sepal.toolkit import Fraction, Weights
 
 CANDIDATE, VOTE = "candidate", "poisoned"
 

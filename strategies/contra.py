@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from pydantic import PositiveInt, PrivateAttr
 from torch import Tensor
 
-from flwr_sepal.options import Fraction
-from strategies.foolsgold import FoolsGold, pardon
+from flwr_sepal.toolkit import Fraction
+
+from .foolsgold import FoolsGold, pardon
 
 
 class Contra(FoolsGold):

@@ -4,10 +4,8 @@ import torch
 from pydantic import NonNegativeFloat
 from sklearn.cluster import HDBSCAN
 
-from flwr_sepal.defense import Defense, Repair, Round, Verdict
-from flwr_sepal.defense.clipping import clipped, median_norm
-from flwr_sepal.defense.similarity import cosines
-from flwr_sepal.nn.weights import Weights
+from flwr_sepal import Defense, Repair, Round, Verdict
+from flwr_sepal.toolkit import Weights, clipped, cosines, median_norm
 
 
 class Flame(Defense):

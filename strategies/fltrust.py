@@ -3,11 +3,8 @@
 from pydantic import PositiveFloat, PositiveInt, PrivateAttr
 from torch import Tensor
 
-from flwr_sepal.defense import Defense, Round, Verdict, Workbench
-from flwr_sepal.defense.similarity import cosines
-from flwr_sepal.nn.images import Examples
-from flwr_sepal.nn.training import Recipe
-from flwr_sepal.nn.weights import snapshot
+from flwr_sepal import Defense, Round, Verdict, Workbench
+from flwr_sepal.toolkit import Examples, Recipe, cosines, snapshot
 
 
 def trust_verdicts(changes: Tensor, reference: Tensor) -> list[Verdict]:

@@ -4,8 +4,8 @@ import torch
 from pydantic import PositiveFloat, PrivateAttr
 from torch import Tensor
 
-from flwr_sepal.defense import Defense, Round, Verdict
-from flwr_sepal.defense.similarity import cosines
+from flwr_sepal import Defense, Round, Verdict
+from flwr_sepal.toolkit import cosines
 
 
 def pardon(similarity: Tensor, suspicion: Tensor) -> Tensor:

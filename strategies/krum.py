@@ -3,9 +3,9 @@
 from flwr.app import RecordDict
 from flwr.serverapp.strategy.multikrum import select_multikrum
 
-from flwr_sepal.defense import Defense, Round, Verdict
-from flwr_sepal.flower.arrays import to_record
-from flwr_sepal.options import Fraction
+from flwr_sepal import Defense, Round, Verdict
+from flwr_sepal.lab import to_record
+from flwr_sepal.toolkit import Fraction
 
 
 class Krum(Defense):

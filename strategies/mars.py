@@ -10,11 +10,8 @@ from pydantic import NonNegativeFloat, PrivateAttr
 from scipy.stats import wasserstein_distance
 from torch import nn
 
-from flwr_sepal.defense import Defense, Round, Verdict, Workbench
-from flwr_sepal.errors import SetupError
-from flwr_sepal.nn.features import layer_inputs
-from flwr_sepal.nn.weights import Weights
-from flwr_sepal.options import Fraction
+from flwr_sepal import Defense, Round, SetupError, Verdict, Workbench
+from flwr_sepal.toolkit import Fraction, Weights, layer_inputs
 
 Values = NDArray[np.float64]
 

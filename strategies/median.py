@@ -4,8 +4,8 @@ import numpy as np
 import torch
 from flwr.server.strategy.aggregate import aggregate_median
 
-from flwr_sepal.defense import Defense, Repair, Round
-from flwr_sepal.nn.weights import Weights
+from flwr_sepal import Defense, Repair, Round
+from flwr_sepal.toolkit import Weights
 
 
 class Median(Defense):

@@ -2,8 +2,8 @@
 
 from pydantic import PositiveFloat
 
-from flwr_sepal.defense import Defense, Round, Verdict
-from flwr_sepal.defense.clipping import clipped, median_norm
+from flwr_sepal import Defense, Round, Verdict
+from flwr_sepal.toolkit import clipped, median_norm
 
 
 class NormClip(Defense):

@@ -3,7 +3,7 @@
 import torch
 from pydantic import PositiveFloat, PositiveInt
 
-from flwr_sepal.defense import Defense, Round, Verdict
+from flwr_sepal import Defense, Round, Verdict
 
 
 class RFA(Defense):

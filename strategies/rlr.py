@@ -2,9 +2,8 @@
 
 import torch
 
-from flwr_sepal.defense import Defense, Repair, Round
-from flwr_sepal.nn.weights import Weights, flatten, unflatten
-from flwr_sepal.options import Fraction
+from flwr_sepal import Defense, Repair, Round
+from flwr_sepal.toolkit import Fraction, Weights, flatten, unflatten
 
 
 class RLR(Defense):

@@ -14,6 +14,7 @@ from client_app.app import app as client_app
 from flwr_sepal import Defended
 from flwr_sepal.flower.arrays import to_record, to_weights
 from flwr_sepal.flower.local import ExchangeGrid, run_locally
+from flwr_sepal.lab import Exhibitor
 from flwr_sepal.lab.settings import Settings
 from flwr_sepal.models import cnn
 from flwr_sepal.nn.images import Examples
@@ -21,7 +22,6 @@ from flwr_sepal.nn.training import Recipe
 from flwr_sepal.nn.weights import snapshot
 from flwr_sepal.store.folder import RunFolder
 from server_app.app import app as server_app
-from server_app.evidence import Exhibitor
 
 ROOT = Path(__file__).parents[1]
 

@@ -10,10 +10,9 @@ from helpers import ROOT, run
 from safetensors.torch import load_file
 from torch import nn
 
-from attacks.base import Backdoor
-from attacks.triggers import Design
+from attacks.triggers import Square
 from client_app import training
-from flwr_sepal import Defended, SetupError
+from flwr_sepal import Backdoor, Defended, Design, SetupError
 from flwr_sepal.errors import RunError
 from flwr_sepal.lab.config_files import read_experiment
 from flwr_sepal.models import cnn
@@ -127,7 +126,7 @@ def test_scores_by_hand():
     images = torch.zeros(4, 1, 4, 4)
     images[:2, 0, -1, -1] = 1
     test = Examples(images, torch.tensor([1, 1, 0, 2]))
-    backdoors = [Backdoor(Design("square", (1, 4, 4), 1, row).build(), 2, 3) for row in (1, 0)]
+    backdoors = [Backdoor(Design(Square, (1, 4, 4), 1, row).build(), 2, 3) for row in (1, 0)]
     # Clean: 3 of 4 right. Triggered: 1 of the 3 victims obeys, and 3 of 4 keep their label.
     assert score(Classifier(Corner(), (1, 4, 4)), test, backdoors) == pytest.approx(
         {"main_accuracy": 75, "attack_success_rate": 100 / 3, "total_accuracy": 75}

@@ -9,9 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from attacks import ATTACKS, TRIGGERS
-from attacks.base import Scene
-from attacks.triggers import Design
-from flwr_sepal import Defended, Defense, SetupError, SurrogateLoss
+from attacks.triggers import Cross, PixelBlock, Square, Stripe
+from flwr_sepal import Defended, Defense, Design, Scene, SetupError, SurrogateLoss
 from flwr_sepal.data.datasets import load_dataset
 from flwr_sepal.methods.suda.surrogate import make_surrogate
 from flwr_sepal.models import cnn
@@ -35,7 +34,7 @@ def trained(tiny_data):
 
 def stage(trained, name, trigger="square", options=None, **changes):
     model, attack = copy.deepcopy(trained[0]), ATTACKS.build(name, options or {})
-    backdoor = attack.backdoors(Design(trigger, SHAPE), 2, 4, 1)[0]
+    backdoor = attack.backdoors(Design(TRIGGERS.lookup(trigger), SHAPE), 2, 4, 1)[0]
     scene = Scene(model, snapshot(model), trained[1], Recipe(2, 32, 0.02), None, backdoor, 0.3)
     return attack, replace(scene, **changes)
 
@@ -70,23 +69,24 @@ def test_every_attack_composes_with_other_triggers_and_surrogate_data(trained, n
     row=st.integers(-2, 2),
 )
 def test_triggers_change_only_their_mask_and_stay_in_range(name, shape, size, row):
-    trigger, images = Design(name, shape, size, row).build(), torch.rand(2, *shape)
+    design = Design(TRIGGERS.lookup(name), shape, size, row)
+    trigger, images = design.build(), torch.rand(2, *shape)
     triggered = trigger(images)
     assert triggered.shape == images.shape
     assert 0 <= triggered.min() <= triggered.max() <= 1
     assert ((triggered - images).abs() <= trigger.mask + 1e-6).all()
     assert not torch.equal(triggered, images)
-    assert torch.equal(triggered, Design(name, shape, size, row).build()(images))
+    assert torch.equal(triggered, design.build()(images))
 
 
 @pytest.mark.parametrize(
     ("design", "picture"),
     [
-        (Design("square", (1, 3, 4), 2), ["##..", "##..", "...."]),
-        (Design("square", (1, 3, 4), 2, -1, -1), ["....", "..##", "..##"]),
-        (Design("stripe", (1, 3, 4), 1, 1), ["....", "####", "...."]),
-        (Design("cross", (1, 3, 4), 3, 0, 1), [".#.#", "..#.", ".#.#"]),
-        (Design("pixel-block", (1, 3, 4), 3), ["#.#.", ".#..", "#.#."]),
+        (Design(Square, (1, 3, 4), 2), ["##..", "##..", "...."]),
+        (Design(Square, (1, 3, 4), 2, -1, -1), ["....", "..##", "..##"]),
+        (Design(Stripe, (1, 3, 4), 1, 1), ["....", "####", "...."]),
+        (Design(Cross, (1, 3, 4), 3, 0, 1), [".#.#", "..#.", ".#.#"]),
+        (Design(PixelBlock, (1, 3, 4), 3), ["#.#.", ".#..", "#.#."]),
     ],
 )
 def test_patches_by_eye(design, picture):
@@ -96,7 +96,7 @@ def test_patches_by_eye(design, picture):
 
 def test_a_trigger_that_does_not_fit_is_refused():
     with pytest.raises(SetupError, match="does not fit 14x14"):
-        Design("square", SHAPE, 10**6).build()
+        Design(Square, SHAPE, 10**6).build()
 
 
 def test_lira_draws_a_different_trigger_for_each_image_and_learns(trained):
@@ -168,7 +168,7 @@ def test_surrogate_inert_hides_on_surrogate_images(trained):
 
 
 def test_goals():
-    design = Design("square", SHAPE)
+    design = Design(Square, SHAPE)
     (shifted,) = ATTACKS.build("all-to-all", {}).backdoors(design, 2, 4, 3)
     assert shifted.wanted(torch.arange(4)).tolist() == [1, 2, 3, 0]
     own = ATTACKS.build("own-triggers", {}).backdoors(design, 2, 4, 3)

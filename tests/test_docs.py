@@ -18,12 +18,12 @@ from typer.testing import CliRunner
 from benchmarks.publish import PAGES, render
 from flwr_sepal.cli import app
 from flwr_sepal.flower.local import LocalGrid
-from flwr_sepal.lab.app import APP_PACKAGES
+from flwr_sepal.lab import check
+from flwr_sepal.lab.app import copy_app
 from flwr_sepal.lab.config_files import read_experiment
 from flwr_sepal.lab.sweeps.plan import Sweep
 from flwr_sepal.models import cnn
 from flwr_sepal.store.folder import RunFolder
-from server_app.preflight import check
 
 
 def blocks(page, language):
@@ -103,8 +103,7 @@ def test_the_experiment_and_sweep_files(tmp_path):
 
 
 def test_a_new_attack_and_defense_are_one_file_and_one_line_each(tiny_data, tmp_path):
-    for package in APP_PACKAGES:
-        shutil.copytree(ROOT / package, tmp_path / package)
+    tmp_path = copy_app(tmp_path)
     for block in blocks("docs/attacks.md", "python"):
         heading, code = block.split("\n", 1)
         path = tmp_path / heading.split()[-1]
@@ -112,7 +111,7 @@ def test_a_new_attack_and_defense_are_one_file_and_one_line_each(tiny_data, tmp_
     (command,) = blocks("docs/attacks.md", "sh")
     values = tiny_settings(tiny_data, out=str(tmp_path / "run"))
     request = json.dumps(values | read_experiment(shlex.split(command)[2:])).encode()
-    local = [sys.executable, "-m", "server_app", "local"]
+    local = [sys.executable, "-m", "server_app"]
     subprocess.run(local, input=request, cwd=tmp_path, check=True)
     reasons = [verdict["reason"] for verdict in RunFolder(tmp_path / "run").rounds()[0]["verdicts"]]
     assert reasons.count("too long") == 2

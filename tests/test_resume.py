@@ -16,9 +16,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from test_runtime import SEPAL, survivors
 
-from flwr_sepal import SetupError, storage
+from flwr_sepal import SetupError
 from flwr_sepal.errors import RunError
 from flwr_sepal.lab.processes import Supervisor
+from flwr_sepal.store import files as storage
 from flwr_sepal.store import folder as folders
 from flwr_sepal.store.checkpoint import Checkpoint
 from flwr_sepal.store.folder import RunFolder

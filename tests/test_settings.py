@@ -5,10 +5,10 @@ import pytest
 from helpers import ROOT
 
 from flwr_sepal import SetupError
+from flwr_sepal.lab import check
 from flwr_sepal.lab.config_files import read_experiment
 from flwr_sepal.lab.launch import federation_config
 from flwr_sepal.lab.settings import Settings
-from server_app.preflight import check
 
 
 def test_pyproject_mirrors_the_schema():

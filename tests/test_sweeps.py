@@ -10,13 +10,13 @@ from typer.testing import CliRunner
 from flwr_sepal import SetupError
 from flwr_sepal.cli import app
 from flwr_sepal.errors import RunError
+from flwr_sepal.lab import check
 from flwr_sepal.lab.settings import Settings
 from flwr_sepal.lab.sweeps.cache import RunStore
 from flwr_sepal.lab.sweeps.plan import SHIPPED, Sweep
 from flwr_sepal.lab.sweeps.results import FIELDS, Results
 from flwr_sepal.lab.sweeps.runner import Plan
 from flwr_sepal.store.folder import RunFolder
-from server_app.preflight import check
 
 
 def sweep_file(tmp_path, **values):

@@ -7,8 +7,8 @@ import tempfile
 from pathlib import Path
 
 from flwr_sepal.errors import RunError, SetupError
-from flwr_sepal.lab.app import check
 from flwr_sepal.lab.config_files import read_experiment
+from flwr_sepal.lab.preflight import check
 from flwr_sepal.lab.processes import Supervisor
 from flwr_sepal.lab.settings import Settings
 from flwr_sepal.store.folder import RunFolder
@@ -51,7 +51,7 @@ def _settings(nodes: int, malicious: int) -> Settings:
     asked = read_experiment(shlex.split(os.environ.get("SEPAL_SETTINGS", "")))
     values = _DEFAULTS | ({} if malicious else {"attack": "none"}) | asked
     values |= {"clients": nodes, "attackers": malicious}
-    settings, runs = check([values], with_data=True).only(), Path("runs").resolve()
+    settings, runs = check(values).fitted(), Path("runs").resolve()
     out = Path(settings.out or RunFolder.claim("").path)
     if runs not in out.parents:
         raise SetupError(f"out={out} would not reach the host; name a folder under runs/")

@@ -9,7 +9,7 @@ from typing import Any
 import tomli_w
 
 from flwr_sepal.errors import RunError
-from flwr_sepal.lab.app import APP_FOLDER
+from flwr_sepal.lab.app import copy_app
 from flwr_sepal.lab.launch import isolated_environment
 from flwr_sepal.lab.processes import Supervisor
 from flwr_sepal.lab.settings import Settings
@@ -55,7 +55,7 @@ class SuperLink:
     def run(self, settings: Settings) -> None:
         """Run the app to its end and show its log. `flwr run` itself exits 0 after a failure."""
         (self._home / "run.toml").write_text(tomli_w.dumps(settings.run_config()), "utf-8")
-        run = str(self._ask("run", str(APP_FOLDER), "--run-config", "run.toml")["run-id"])
+        run = str(self._ask("run", str(copy_app(self._home)), "--run-config", "run.toml")["run-id"])
         follow = ["flwr", "log", run, "--stream"]
         subprocess.run(follow, cwd=self._home, env=self._environment)
         while "finished" not in (state := self._ask("list", "--run-id", run)["runs"][0])["status"]:

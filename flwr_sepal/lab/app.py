@@ -1,25 +1,12 @@
-"""Find the Flower App, and have it check experiments.
+"""Find the Flower App, and lay it out for Flower."""
 
-The app holds the tables of defenses and attacks. It is always run as another process.
-"""
-
-import json
-import os
-import subprocess
-import sys
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+import shutil
 from pathlib import Path
-from typing import Any
 
-from flwr_sepal.errors import RunError, SetupError
-from flwr_sepal.lab.settings import Settings
+import flwr_sepal
 
-APP_PACKAGES = ("attacks", "client_app", "server_app", "strategies")
-
-_PACKAGE = Path(__file__).parents[1]
-APP_FOLDER = _PACKAGE / "app" if (_PACKAGE / "app").is_dir() else _PACKAGE.parent
-"""Inside the package when it came from a wheel, and the checkout's root otherwise."""
+_HOME = Path(flwr_sepal.__path__[-1])  # the installed package, or the checkout's root
+_APP = _HOME / "app" if Path(flwr_sepal.__file__).parent == _HOME else _HOME
 
 OFF_SWITCHES = {
     "FLWR_TELEMETRY_ENABLED": "0",
@@ -30,40 +17,15 @@ OFF_SWITCHES = {
 }
 
 
-@dataclass(frozen=True)
-class Checked:
-    """Each experiment's complete settings or its problems, and the GPUs that the app can see."""
-
-    results: list[Settings | SetupError]
-    gpus: int
-
-    def only(self) -> Settings:
-        """Return the settings of a single experiment, or raise its problems."""
-        (result,) = self.results
-        if isinstance(result, SetupError):
-            raise result
-        return result
-
-
-def app_command(name: str) -> list[str]:
-    """Return a command that the app answers when it is run in `APP_FOLDER`."""
-    return [sys.executable, "-m", "server_app", name]
-
-
-def check(experiments: Sequence[Mapping[str, Any]], *, with_data: bool) -> Checked:
-    request = {"experiments": experiments, "with-data": with_data}
-    done = subprocess.run(
-        app_command("check"),
-        input=json.dumps(request, default=str).encode(),
-        stdout=subprocess.PIPE,
-        cwd=APP_FOLDER,
-        env=os.environ | OFF_SWITCHES,
-    )
-    if done.returncode:
-        raise RunError("the app failed while checking the settings")
-    answer = json.loads(done.stdout)
-    results = [
-        SetupError(*each["problems"]) if "problems" in each else Settings.parse(each["settings"])
-        for each in answer["verdicts"]
-    ]
-    return Checked(results, answer["gpus"])
+def copy_app(parent: Path) -> Path:
+    """Make a folder that `flwr run` takes, with the packages side by side as in the checkout."""
+    app = parent / "sepal"
+    for source in (
+        _HOME / "attacks",
+        _HOME / "strategies",
+        _APP / "client_app",
+        _APP / "server_app",
+    ):
+        shutil.copytree(source, app / source.name)
+    shutil.copy(_APP / "pyproject.toml", app)
+    return app

@@ -7,6 +7,7 @@ import shutil
 import site
 import socket
 import subprocess
+import sys
 import sysconfig
 import tempfile
 import threading
@@ -15,11 +16,13 @@ from pathlib import Path
 from typing import IO, Any
 
 import tomli_w
+import torch
 
 from flwr_sepal.errors import RunError
-from flwr_sepal.lab.app import APP_FOLDER, APP_PACKAGES, OFF_SWITCHES, app_command
+from flwr_sepal.lab.app import OFF_SWITCHES, copy_app
 from flwr_sepal.lab.processes import Supervisor
 from flwr_sepal.lab.settings import Settings
+from flwr_sepal.nn.runtime import default_device
 from flwr_sepal.store.folder import Row, RunFolder, progress_line
 
 _POLL_SECONDS = 0.3
@@ -49,6 +52,10 @@ def free_port() -> int:
         return int(listener.getsockname()[1])
 
 
+def count_gpus() -> int:
+    return torch.cuda.device_count() if default_device().type == "cuda" else 0
+
+
 def federation_config(settings: Settings, cpus: int, gpus: int) -> str:
     """Size the simulation: a worker for each sampled node at most, all sharing the GPUs."""
     threads = min(settings.threads, cpus)
@@ -64,7 +71,6 @@ def federation_config(settings: Settings, cpus: int, gpus: int) -> str:
 def launch(
     settings: Settings,
     *,
-    gpus: int = 0,
     in_process: bool = False,
     show: Callable[[str], None] = lambda _: None,
     cancel: threading.Event | None = None,
@@ -86,7 +92,7 @@ def launch(
         if in_process:
             runner = _start_in_process(supervisor, settings, home, log)
         else:
-            runner = _start_on_superlink(supervisor, settings, home, log, gpus, cancel)
+            runner = _start_on_superlink(supervisor, settings, home, log, cancel)
         rounds, warnings, ended = len(folder.rounds()), set(), False
         while not ended and not cancel.wait(_POLL_SECONDS):
             ended = runner.poll() is not None
@@ -118,8 +124,9 @@ def _start_in_process(
     request = home / "run.json"
     request.write_text(json.dumps(settings.run_config()))
     with request.open() as stdin:
-        options: dict[str, Any] = {"stdin": stdin, "stdout": log, "stderr": log, "cwd": APP_FOLDER}
-        return supervisor.start(app_command("local"), env=isolated_environment(home), **options)
+        options: dict[str, Any] = {"stdin": stdin, "stdout": log, "stderr": log}
+        command, environment = [sys.executable, "-m", "server_app"], isolated_environment(home)
+        return supervisor.start(command, cwd=copy_app(home), env=environment, **options)
 
 
 def _start_on_superlink(
@@ -127,13 +134,9 @@ def _start_on_superlink(
     settings: Settings,
     home: Path,
     log: IO[bytes],
-    gpus: int,
     cancel: threading.Event,
 ) -> "subprocess.Popen[bytes]":
-    app, port = home / "sepal", free_port()
-    for package in APP_PACKAGES:
-        shutil.copytree(APP_FOLDER / package, app / package)
-    shutil.copy(APP_FOLDER / "pyproject.toml", app)
+    app, port = copy_app(home), free_port()
     (home / "run.toml").write_text(tomli_w.dumps(settings.run_config()), "utf-8")
     (home / ".flwr").mkdir()
     connection = {"default": "own", "own": {"address": f"127.0.0.1:{port}", "insecure": True}}
@@ -152,7 +155,7 @@ def _start_on_superlink(
         if listening or superlink.poll() is not None or cancel.wait(_POLL_SECONDS):
             break
     cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    federation = federation_config(settings, cpus or 1, gpus)
+    federation = federation_config(settings, cpus or 1, count_gpus())
     return start(
         "flwr", "run", str(app), "--stream", "-c", "run.toml", "--federation-config", federation
     )

@@ -1,22 +1,55 @@
-"""A table of names, such as the app's defenses or attacks."""
+"""Tables of names: the attacks, triggers and defenses that settings can choose."""
 
+import inspect
+import pkgutil
 from collections.abc import Iterator, Mapping
-from importlib import import_module
-from typing import Any, Generic, TypeVar
+from dataclasses import dataclass
+from functools import cached_property
+from importlib.metadata import entry_points
+from importlib.util import resolve_name
+from pathlib import Path
+from typing import Any, Generic, NamedTuple, Self, TypeVar
 
+from flwr_sepal.adversary.attack import Attack
+from flwr_sepal.adversary.trigger import Trigger
+from flwr_sepal.defense import Defense
 from flwr_sepal.errors import SetupError, suggest
-from flwr_sepal.options import Options
+from flwr_sepal.factories import Factory
+from flwr_sepal.options import Options, kebab
 
-Entry = TypeVar("Entry", bound=Options)
+Kind = TypeVar("Kind")
+Configurable = TypeVar("Configurable", bound=Options)
 
 
-class NameTable(Generic[Entry]):
-    """Maps names to ``module:Class``. A module is imported only when its name is chosen."""
+class Entry(NamedTuple):
+    """A ``module:Class`` and its paper. `summary` replaces the first lines of its docstring."""
 
-    def __init__(self, kind: str, entries: Mapping[str, str]) -> None:
-        self.kind, self.entries = kind, dict(entries)
+    target: str
+    paper: str = ""
+    summary: str = ""
+
+
+class NameTable(Generic[Kind]):
+    """Maps names to subclasses of `base`. A module is imported only when its name is chosen.
+
+    Besides its own entries, whose modules may be relative to `package`, a table accepts the names
+    in the entry point group ``flwr_sepal.<kind>s``, ``module:Class`` and ``FILE.py:Class``.
+    `defaults` replace those of every class that has such an option.
+    """
+
+    def __init__(
+        self,
+        base: type[Kind],
+        package: str,
+        entries: Mapping[str, Entry | str],
+        defaults: Mapping[str, Any] = {},
+    ) -> None:
+        self.base, self.kind, self.package = base, base.__name__.lower(), package
+        self.entries = {k: Entry(v) if isinstance(v, str) else v for k, v in entries.items()}
+        self.defaults = defaults
 
     def __iter__(self) -> Iterator[str]:
+        """Iterate over the built-in names."""
         return iter(self.entries)
 
     def __len__(self) -> int:
@@ -25,12 +58,68 @@ class NameTable(Generic[Entry]):
     def __contains__(self, name: object) -> bool:
         return name in self.entries
 
-    def lookup(self, name: str) -> type[Entry]:
-        if name not in self:
-            raise SetupError(f"{self.kind}={name!r} is unknown; {suggest(name, self)}")
-        module, _, attribute = self.entries[name].partition(":")
-        entry: type[Entry] = getattr(import_module(module), attribute)
-        return entry
+    @cached_property
+    def registered(self) -> dict[str, set[str]]:
+        """Each name that installed packages register, with the classes that they mean by it."""
+        found: dict[str, set[str]] = {}
+        for point in entry_points(group=f"flwr_sepal.{self.kind}s"):
+            found.setdefault(point.name, set()).add(point.value)
+        return found
 
-    def build(self, name: str, options: Mapping[str, Any]) -> Entry:
-        return self.lookup(name).parse(options, prefix=f"{self.kind}-options.")
+    def names(self) -> list[str]:
+        return list(dict.fromkeys([*self.entries, *sorted(self.registered)]))
+
+    def lookup(self, name: str) -> type[Kind]:
+        found = self._find(name)
+        if not (isinstance(found, type) and issubclass(found, self.base)):
+            raise SetupError(
+                f"{self.kind}={name!r} is no subclass of flwr_sepal.{self.base.__name__}"
+            )
+        return found
+
+    def build(
+        self: "NameTable[Configurable]", name: str, options: Mapping[str, Any]
+    ) -> Configurable:
+        """Make an attack or a defense with validated options."""
+        found = self.lookup(name)
+        known = set(map(kebab, found.model_fields))
+        values = {key: value for key, value in self.defaults.items() if key in known}
+        values |= {kebab(str(key)): value for key, value in options.items()}
+        return found.parse(values, prefix=f"{self.kind}-options.")
+
+    def describe(self, name: str) -> tuple[str, str]:
+        """Return one line on what a name stands for, and its paper."""
+        entry = self.entries.get(name, Entry(""))
+        text = entry.summary or inspect.cleandoc(self.lookup(name).__doc__ or "")
+        return " ".join(text.partition("\n\n")[0].split()), entry.paper
+
+    def _find(self, name: str) -> object:
+        if ":" in name:
+            return Factory.parse(name, Path.cwd(), self.kind).load()
+        targets = sorted(self.registered.get(name, ()))
+        if len(targets) + (name in self.entries) > 1:
+            meanings = ["a built-in one"] * (name in self.entries) + targets
+            raise SetupError(
+                f"{self.kind}={name!r} means both {' and '.join(meanings)}; "
+                "give the module:Class instead, or uninstall the package that took the name"
+            )
+        if targets:
+            module, _, attribute = targets[0].partition(":")
+            return Factory(None, module.strip(), attribute.strip(), self.kind).load()
+        if name not in self.entries:
+            raise SetupError(f"{self.kind}={name!r} is unknown; {suggest(name, self.names())}")
+        return pkgutil.resolve_name(resolve_name(self.entries[name].target, self.package))
+
+
+@dataclass(frozen=True)
+class Catalog:
+    """The three tables. An app that Flower ships brings its own, so that edits to it count."""
+
+    attacks: NameTable[Attack]
+    triggers: NameTable[Trigger]
+    defenses: NameTable[Defense]
+
+    @classmethod
+    def installed(cls) -> Self:
+        tables = ("attacks:ATTACKS", "attacks:TRIGGERS", "strategies:DEFENSES")
+        return cls(*(pkgutil.resolve_name(f"flwr_sepal.{table}") for table in tables))

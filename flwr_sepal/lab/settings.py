@@ -15,8 +15,8 @@ from pydantic import (
 )
 
 from flwr_sepal.data.names import DATA_DIR
-from flwr_sepal.lab.config_files import parse_yaml
 from flwr_sepal.options import Fraction, Options, kebab
+from flwr_sepal.store.mappings import parse_yaml
 
 MOST_CLIENTS = 10_000
 SIMULATED_CLIENTS = 10
@@ -55,7 +55,7 @@ class Settings(Options):
     """Decides the partition, the attackers, sampling and training."""
 
     defense: str = "sepal"
-    """A defense's name."""
+    """A defense's name, or [`FILE.py:Class`](plug-ins.md)."""
     defense_options: Table = {}
     """That defense's own options."""
     aggregator: Literal["fedavg", "fedprox", "fednova"] = "fedavg"
@@ -66,13 +66,15 @@ class Settings(Options):
     """Training images set aside for the server, whatever the defense. Auto is 5%."""
 
     attack: str = "replacement"
-    """An attack's name, or `none`."""
+    """An attack's name, `none`, or [`FILE.py:Class`](plug-ins.md)."""
     attack_options: Table = {}
     """That attack's own options."""
     attackers: NonNegativeInt | Auto = "auto"
     """Malicious nodes in simulation. Auto is a quarter, rounded down, but one of two or three."""
     trigger: str = "square"
-    """A trigger's name."""
+    """A trigger's name, or [`FILE.py:Class`](plug-ins.md)."""
+    trigger_options: Table = {}
+    """That trigger's own options. The built-in ones have none."""
     trigger_size: PositiveInt = 4
     """The side of a patch, or the thickness of a stripe, in pixels."""
     trigger_row: int = 0
@@ -141,6 +143,10 @@ class Settings(Options):
             fitted.attackers = max(1, self.malicious * nodes // self.clients)
         per_round = min(fitted.sampled, nodes)
         return fitted.model_copy(update={"per_round": per_round, "attackers": fitted.malicious})
+
+    def fitted(self) -> Self:
+        """Fit the settings to the nodes that they ask for."""
+        return self.on_nodes(self.nodes)
 
     @property
     def nodes(self) -> int:

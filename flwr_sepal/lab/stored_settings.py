@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from flwr_sepal.errors import SetupError
-from flwr_sepal.lab.config_files import merge
+from flwr_sepal.lab.config_files import PLUG_INS, merge
 from flwr_sepal.lab.settings import Settings
 from flwr_sepal.store.folder import Row, RunFolder
 from flwr_sepal.store.mappings import hyphenate
@@ -18,7 +18,7 @@ def with_stored_options(folder: RunFolder, values: Row) -> dict[str, Any]:
     """Give options that are not set the values that the run began with, since their defaults
     may have changed."""
     stored = stored_settings(folder).portable() if folder.config_path.exists() else {}
-    kinds = [kind for kind in ("defense", "attack") if stored.get(kind) == values[kind]]
+    kinds = [kind for kind in PLUG_INS if stored.get(kind) == values[kind]]
     return merge(
         {f"{kind}-options": stored[f"{kind}-options"] for kind in kinds}, hyphenate(values)
     )

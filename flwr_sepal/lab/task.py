@@ -5,6 +5,7 @@ import zlib
 from dataclasses import dataclass
 from functools import cached_property
 
+import torch
 from torch import nn
 
 from flwr_sepal.data.datasets import Dataset, Layout, load_dataset, load_own_data
@@ -17,6 +18,13 @@ from flwr_sepal.nn.images import Examples
 from flwr_sepal.nn.runtime import derive_seed, seeded
 
 _BORDER = 2  # pixels
+
+
+def evenly_spaced(examples: Examples, count: int) -> Examples:
+    """Take up to `count` evenly spaced examples."""
+    if count >= len(examples):
+        return examples
+    return examples[torch.arange(count) * len(examples) // count]
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Self
 
 from flwr_sepal.errors import RunError, SetupError, gathered
-from flwr_sepal.lab.app import check
 from flwr_sepal.lab.launch import launch
+from flwr_sepal.lab.preflight import check
 from flwr_sepal.lab.settings import Settings
 from flwr_sepal.lab.sweeps.cache import RunStore
 from flwr_sepal.lab.sweeps.plan import Cell, Sweep
@@ -23,19 +23,15 @@ class Plan:
 
     sweep: Sweep
     cells: list[tuple[Cell, Settings]]
-    gpus: int
 
     @classmethod
     def of(cls, sweep: Sweep) -> Self:
-        cells = sweep.cells()
-        checked, valid = check([cell.values for cell in cells], with_data=False), []
+        valid = []
         with gathered() as problems:
-            for cell, result in zip(cells, checked.results, strict=True):
-                if isinstance(result, SetupError):
-                    problems += result.problems
-                else:
-                    valid.append((cell, result))
-        return cls(sweep, valid, checked.gpus)
+            for cell in sweep.cells():
+                with problems.catch():
+                    valid.append((cell, check(cell.values, with_data=False).fitted()))
+        return cls(sweep, valid)
 
     def results(self, out: Path) -> Results:
         """Read what is stored."""
@@ -63,8 +59,8 @@ class Plan:
             placed = settings.model_copy(update={"out": str(folder), "resume": True})
             try:
                 if not in_process:  # refuse or download now, not after Flower has started
-                    check([placed.run_config()], with_data=True).only()
-                summary = launch(placed, gpus=self.gpus, in_process=in_process, cancel=cancel)
+                    check(placed.run_config())
+                summary = launch(placed, in_process=in_process, cancel=cancel)
             except (SetupError, RunError) as error:
                 if not cancel.is_set():
                     show(f"{title}  FAILED: {error}")

@@ -4,12 +4,13 @@ from typing import Any
 
 from flwr.serverapp.strategy import FedAvg, FedProx
 
-from flwr_sepal import Defended, FedNova
+from flwr_sepal.flower.defended import Defended
+from flwr_sepal.flower.fednova import FedNova
+from flwr_sepal.lab.registry import Catalog
 from flwr_sepal.lab.task import Task
-from strategies import DEFENSES
 
 
-def build_strategy(task: Task, secret: str | None) -> Defended:
+def build_strategy(task: Task, secret: str | None, catalog: Catalog) -> Defended:
     """The defense gets the model and the server's clean data, and nothing else of the task."""
     settings = task.settings
     sampling: dict[str, Any] = {
@@ -26,7 +27,7 @@ def build_strategy(task: Task, secret: str | None) -> Defended:
         inner,
         model=task.initial_model(),
         input_shape=task.dataset.shape,
-        defense=DEFENSES.build(settings.defense, settings.defense_options),
+        defense=catalog.defenses.build(settings.defense, settings.defense_options),
         clean_data=(clean.images, clean.labels) if len(clean) else None,
         secret=secret,
         node_timeout=settings.timeout,

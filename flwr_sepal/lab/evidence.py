@@ -5,16 +5,15 @@ from pathlib import Path
 
 from flwr.common import log
 
-from attacks.campaign import Campaign
 from flwr_sepal.defense.journal import Repaired
-from flwr_sepal.lab.task import Task
+from flwr_sepal.lab.campaign import Campaign
+from flwr_sepal.lab.task import Task, evenly_spaced
 from flwr_sepal.nn.classifier import Classifier
 from flwr_sepal.nn.images import Examples, on_grey, to_png
 from flwr_sepal.nn.weights import Weights
 from flwr_sepal.report import collect
 from flwr_sepal.report.exhibits import Attention, Exhibits, Picture
 from flwr_sepal.store.folder import SCORES, Row, RunFolder
-from server_app.scoring import evenly_spaced
 
 _TRUE_TRIGGERS = 6
 

@@ -1,0 +1,1 @@
+"""What an attack and a trigger are given, and what they hand back."""
