@@ -1,13 +1,14 @@
 """Store nested tensors and plain values so that a crash at any moment leaves a whole copy.
 
 `state.json` holds the structure and is replaced in one step. Tensors are in safetensors packs that
-it names. One that has not changed since the last save stays in its old pack, so a save writes
-about one round's worth, however much a defense remembers. Nothing is ever unpickled.
+it names. Each is known by the digest of its content. One that is already in a pack stays there, so
+a save writes about one round's worth, however much a defense remembers. The same digests, and one
+of the structure, reveal damage on loading. Nothing is ever unpickled.
 """
 
+import hashlib
 import json
 import secrets
-import weakref
 from collections.abc import Mapping
 from dataclasses import fields, is_dataclass
 from pathlib import Path
@@ -20,11 +21,11 @@ from torch import Tensor
 
 from flwr_sepal.errors import SetupError
 from flwr_sepal.nn.runtime import default_device
+from flwr_sepal.store.data_key import data_key
 from flwr_sepal.store.files import FORMAT_KEY, FORMAT_VERSION, check_format, write_whole
 
 _STATE, _PACK = "state.json", ".safetensors"
-# By id: the tensor, unless it has been freed; its count of in-place changes; its place.
-_Places = dict[int, tuple[weakref.ref[Tensor], int, dict[str, Any]]]
+_DIGEST = "digest"  # release 0.1 stored none
 
 
 class Checkpoint:
@@ -32,21 +33,20 @@ class Checkpoint:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._stored: _Places = {}
+        self._places: dict[str, dict[str, str]] = {}  # each stored tensor's, by its digest
 
     def save(self, state: Any) -> None:
-        pack, fresh = secrets.token_hex(8), dict[str, Tensor]()
-        stored: _Places = {}
+        pack, fresh, places = secrets.token_hex(8), dict[str, Tensor](), dict[str, dict[str, str]]()
 
         def place(tensor: Tensor) -> dict[str, Any]:
-            known = stored.get(id(tensor)) or self._stored.get(id(tensor))
-            held, version, where = known or (weakref.ref(tensor), -1, {})
-            if held() is not tensor or version != tensor._version:
-                order, name = tensor.dim_order(), str(len(fresh))  # the layout decides rounding
-                fresh[name] = tensor.detach().permute(order).to("cpu", copy=True).contiguous()
-                where = {"pack": pack, "name": name, "order": order, "gpu": tensor.is_cuda}
-            stored[id(tensor)] = weakref.ref(tensor), tensor._version, where
-            return where
+            order = tensor.dim_order()  # the layout decides rounding
+            dense = tensor.detach().permute(order).cpu().contiguous()
+            if (digest := data_key(dense)) in self._places:
+                places[digest] = self._places[digest]
+            elif digest not in places:
+                places[digest] = {"pack": pack, "name": digest}
+                fresh[digest] = dense.clone()  # safetensors refuses views of one another
+            return {**places[digest], _DIGEST: digest, "order": order, "gpu": tensor.is_cuda}
 
         def encode(value: Any) -> Any:
             if isinstance(value, Tensor):
@@ -66,12 +66,13 @@ class Checkpoint:
                 "values, or list the attribute in the defense's `rebuilt`"
             )
 
-        text = json.dumps({FORMAT_KEY: FORMAT_VERSION, "state": encode(state)})
+        tree = encode(state)
+        text = json.dumps({FORMAT_KEY: FORMAT_VERSION, _DIGEST: _digest(tree), "state": tree})
         self.path.mkdir(mode=0o700, exist_ok=True)
         write_whole(self.path / f"{pack}{_PACK}", save(fresh, {FORMAT_KEY: str(FORMAT_VERSION)}))
         write_whole(self.path / _STATE, text.encode())
-        self._stored = stored
-        needed = {_STATE, *(where["pack"] + _PACK for *_, where in stored.values())}
+        self._places = places
+        needed = {_STATE, *(where["pack"] + _PACK for where in places.values())}
         for file in list(self.path.iterdir()):
             if file.name not in needed:
                 file.unlink()
@@ -80,7 +81,19 @@ class Checkpoint:
         """Return the last whole state, or None if none was ever saved."""
         if not (self.path / _STATE).exists():
             return None
+        try:
+            return self._read()
+        except SetupError:
+            raise
+        except (ValueError, LookupError, FileNotFoundError, SafetensorError) as error:
+            raise SetupError(
+                f"the checkpoint in {self.path} is damaged ({error}); "
+                "restore it, or delete it to start this run again from round 1"
+            ) from error
+
+    def _read(self) -> Any:
         packs: dict[str, dict[str, Tensor]] = {}
+        places = {}
 
         def decode(node: dict[str, Any]) -> Any:
             if "pairs" in node or "tuple" in node:
@@ -89,16 +102,23 @@ class Checkpoint:
                 return node
             if (pack := Path(where["pack"]).name) not in packs:
                 packs[pack] = load((self.path / f"{pack}{_PACK}").read_bytes())
+            dense = packs[pack][where["name"]]
+            if (digest := data_key(dense)) != where.get(_DIGEST, digest):
+                raise ValueError(f"a tensor in {pack}{_PACK} does not match its checksum")
+            places[digest] = {"pack": pack, "name": where["name"]}
             back = torch.tensor(where["order"], dtype=torch.long).argsort().tolist()
-            tensor = packs[pack][where["name"]].clone().permute(back)
+            tensor = dense.clone().permute(back)
             return tensor.to(default_device()) if where["gpu"] else tensor
 
-        try:
-            text = (self.path / _STATE).read_bytes()
-            check_format(json.loads(text).get(FORMAT_KEY), self.path / _STATE)
-            return json.loads(text, object_hook=decode)["state"]
-        except (json.JSONDecodeError, KeyError, FileNotFoundError, SafetensorError) as error:
-            raise SetupError(
-                f"the checkpoint in {self.path} is damaged ({error}); "
-                "restore it, or delete it to start this run again from round 1"
-            ) from error
+        text = (self.path / _STATE).read_bytes()
+        stored = json.loads(text)
+        check_format(stored[FORMAT_KEY], self.path / _STATE)
+        if stored.keys() != {FORMAT_KEY, "state"} and stored[_DIGEST] != _digest(stored["state"]):
+            raise ValueError(f"{_STATE} does not match its checksum")
+        state = json.loads(text, object_hook=decode)["state"]
+        self._places = places
+        return state
+
+
+def _digest(tree: Any) -> str:
+    return hashlib.sha256(json.dumps(tree).encode()).hexdigest()

@@ -39,6 +39,14 @@ def _json(values: Row, indent: int | None = None) -> bytes:
     return pydantic_core.to_json({**_STAMP, **values}, indent=indent, inf_nan_mode="null") + b"\n"
 
 
+def _parsed(text: bytes) -> Row | None:
+    try:
+        values = json.loads(text)
+    except ValueError:
+        return None
+    return values if isinstance(values, dict) else None
+
+
 @dataclass(frozen=True)
 class RunFolder:
     """A run is finished once its summary exists, which is written last."""
@@ -58,7 +66,7 @@ class RunFolder:
         folder = cls(Path(out).expanduser().resolve())
         if folder.path.is_file():
             raise SetupError(f"{folder.path} is a file; choose a folder for the run")
-        if (folder.path / "summary.json").exists():
+        if folder._summary_path.exists():
             raise SetupError(f"{folder.path} holds a finished run; choose another folder")
         if folder.config_path.exists() and resume:
             return folder
@@ -87,6 +95,10 @@ class RunFolder:
     @property
     def log_path(self) -> Path:
         return self.path / "flower.log"
+
+    @property
+    def _summary_path(self) -> Path:
+        return self.path / "summary.json"
 
     def create(self) -> None:
         try:
@@ -161,26 +173,40 @@ class RunFolder:
     def finish(self, model: bytes, summary: Row) -> None:
         """The checkpoint goes, since it holds the server's secret and single nodes' updates."""
         write_whole(self.model_path, model)
-        write_whole(self.path / "summary.json", _json(summary, indent=1))
+        write_whole(self._summary_path, _json(summary, indent=1))
         shutil.rmtree(self.checkpoint_path)
 
     def rounds(self, start: int = 0) -> list[Row]:
-        """Return the rounds that are written in full so far."""
+        """Return the rounds that are written in full so far.
+
+        A crash can leave part of a line at the end of the file, and a power cut NULs. Neither
+        can explain damage before a whole line, or in a finished run.
+        """
         path = self.path / "rounds.jsonl"
         lines = path.read_bytes().split(b"\n")[start:-1] if path.exists() else []
-        return [json.loads(line) for line in lines]
+        rows = list(map(_parsed, lines))
+        whole = [row for row in rows if row is not None]
+        if None in (rows if self._summary_path.exists() else rows[: len(whole)]):
+            raise SetupError(
+                f"line {start + rows.index(None) + 1} of {path} is damaged; restore it"
+            )
+        return whole
 
     def summary(self) -> Row | None:
-        path = self.path / "summary.json"
+        path = self._summary_path
         if not path.exists():
             return None
-        summary: Row = json.loads(path.read_bytes())
+        if (summary := _parsed(path.read_bytes())) is None:
+            raise SetupError(f"{path} is damaged; restore it, or delete its folder")
         check_format(summary.get(FORMAT_KEY), path)
         return summary
 
 
 def summarize(rows: Sequence[Row]) -> dict[str, Any]:
-    """Reduce a run's rounds to its headline numbers."""
+    """Reduce a run's rounds to its headline numbers.
+
+    Each score is there twice: as the mean of the last rounds, and as that of the final model.
+    """
 
     def rejected(role: str) -> float:
         verdicts = [v for row in rows for v in row["verdicts"] if v["role"] == role]
@@ -188,6 +214,7 @@ def summarize(rows: Sequence[Row]) -> dict[str, Any]:
 
     return {
         **{name: statistics.fmean(row[name] for row in rows[-SCORED_ROUNDS:]) for name in SCORES},
+        **{f"final_{name}": rows[-1][name] for name in SCORES},
         "attackers_rejected": rejected("attacker"),
         "honest_rejected": rejected("honest"),
         "defense_seconds": sum(sum(row["seconds"].values()) for row in rows),
