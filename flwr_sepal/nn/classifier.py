@@ -1,15 +1,18 @@
 """One view of any image classifier: pixels in 0..1 go in, logits come out."""
 
-import copy
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from flwr_sepal.errors import SetupError
+from flwr_sepal.nn.copying import copy_model
+from flwr_sepal.nn.habits import Habits, is_float32
 from flwr_sepal.nn.images import Examples, Shape
+from flwr_sepal.nn.outputs import Output, log_probabilities  # noqa: F401
+from flwr_sepal.nn.runtime import with_gradients
 from flwr_sepal.nn.weights import Weights
 
 Statistic = float | Sequence[float]
@@ -21,16 +24,6 @@ _BATCH = 256
 def channelwise(value: Statistic) -> Tensor:
     """Shape a normalization constant so that it broadcasts over NCHW images."""
     return torch.as_tensor(value, dtype=torch.float32).view(-1, 1, 1)
-
-
-def are_probabilities(outputs: Tensor) -> bool:
-    """Tell whether a model's outputs already went through a softmax."""
-    return bool((outputs >= 0).all() and ((outputs.sum(1) - 1).abs() < 1e-3).all())
-
-
-def log_probabilities(probabilities: Tensor) -> Tensor:
-    """Take the logarithm, which serves as logits, without reaching minus infinity."""
-    return probabilities.clamp_min(1e-30).log()
 
 
 def channels_last(model: nn.Module, shape: Shape) -> nn.Module:
@@ -47,46 +40,63 @@ def channels_last(model: nn.Module, shape: Shape) -> nn.Module:
 
 
 class Classifier(nn.Module):
-    """A private, frozen copy of a model, into which a defense loads the weights it studies.
+    """A private, frozen float32 copy of a model, into which a defense loads the weights it studies.
 
-    The model may return logits, log-probabilities or probabilities, and may expect inputs
-    normalized with `mean` and `std`.
+    The model may return logits, log-probabilities, or a softmax or sigmoid of logits, alone or
+    among other outputs, and a single one for two classes. `output` picks them where that is
+    unclear. It may expect inputs normalized with `mean` and `std`.
+
+    `is_plain` says that the model itself takes float32 and returns just a column for each class.
+    `multi_label` says that each logit stands alone, so that its level matters, not only its rank.
     """
 
     mean: Tensor
     std: Tensor
 
+    @with_gradients()
     def __init__(
-        self, model: nn.Module, shape: Shape, mean: Statistic = 0.0, std: Statistic = 1.0
+        self,
+        model: nn.Module,
+        shape: Shape,
+        mean: Statistic = 0.0,
+        std: Statistic = 1.0,
+        output: Output | None = None,
     ) -> None:
         super().__init__()
-        self.model = channels_last(copy.deepcopy(model).cpu(), shape)
-        self.shape = shape
-        self.register_buffer("mean", channelwise(mean))
-        self.register_buffer("std", channelwise(std))
+        self.model, self.shape = copy_model(model).cpu().float(), shape
+        self.register_buffer("mean", channelwise(mean).clone())
+        self.register_buffer("std", channelwise(std).clone())
         self._normalizes = bool((self.mean != 0).any() or (self.std != 1).any())
-        self.returns_probabilities = False
-        self.eval().requires_grad_(False)
-        try:
-            outputs = self(torch.linspace(0, 1, 3).view(3, 1, 1, 1).expand(3, *shape).clone())
-        except Exception as error:
-            raise SetupError(
-                f"the model fails on images of shape {shape} (channels, height, width): {error}"
-            ) from error
-        if not isinstance(outputs, Tensor) or outputs.ndim != 2 or outputs.shape[1] < 2:
-            raise SetupError("the model must return one tensor with a column for each class")
-        self.classes = outputs.shape[1]
-        self.returns_probabilities = are_probabilities(outputs)
+        self.eval()
+        greys = torch.linspace(0, 1, 3).view(3, 1, 1, 1).expand(3, *shape)
+        self.habits = Habits.of(self.model, model, (greys - self.mean) / self.std, output)
+        channels_last(self.model, shape)
+        reading = self.habits.reading
+        self.classes, self.returns_probabilities = reading.classes, reading.softmax
+        self.multi_label = reading.sigmoid is not None and reading.columns > 1
+        self.is_plain = reading.bare and not output and is_float32(model)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        twin = memo[id(self)] = object.__new__(type(self))
+        vars(twin).update(copy_model(vars(self), memo))
+        return twin
 
     @property
     def device(self) -> torch.device:
         return self.mean.device
 
     def forward(self, images: Tensor) -> Tensor:
-        outputs: Tensor = self.model(
-            (images - self.mean) / self.std if self._normalizes else images
-        )
-        return log_probabilities(outputs) if self.returns_probabilities else outputs
+        inputs = (images - self.mean) / self.std if self._normalizes else images
+        return self.habits.logits(self.model, inputs)
+
+    def require_gradients(self) -> None:
+        """Refuse a model that no search can follow back to the pixels."""
+        if self.habits.obstacle:
+            raise SetupError(
+                "a trigger search needs the gradient of the class scores in the pixels, and "
+                f"{self.habits.obstacle}; write the model's forward pass in differentiable torch "
+                "operations, or choose a defense that searches for no trigger"
+            )
 
     @property
     def weights(self) -> Weights:
@@ -112,8 +122,17 @@ class Classifier(nn.Module):
 
     @contextmanager
     def trainable(self) -> Iterator[Self]:
-        """Unfreeze the model for the length of the block."""
+        """Unfreeze the model for the length of the block.
+
+        Only single layers, such as BatchNorm and dropout, enter training mode. The modules around
+        them return what they do in evaluation, without auxiliary heads.
+        """
         try:
-            yield self.train().requires_grad_(True)
+            for module in self.train().modules():
+                module.training &= module is not self.model and not list(module.children())
+            for weight in self.parameters():
+                weight.requires_grad_(weight.is_floating_point())
+            with with_gradients():
+                yield self
         finally:
             self.eval().requires_grad_(False).zero_grad()

@@ -1,7 +1,6 @@
 """Run several models of one architecture side by side, within the memory that is free."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
@@ -9,7 +8,9 @@ import torch
 from torch import Tensor
 
 from flwr_sepal.nn.classifier import Classifier
+from flwr_sepal.nn.copying import copy_model
 from flwr_sepal.nn.folding import Folded
+from flwr_sepal.nn.runtime import seeded, with_gradients
 from flwr_sepal.nn.weights import Weights
 
 Model = Callable[[Tensor], Tensor]
@@ -46,42 +47,105 @@ def _bytes_kept(classifier: Classifier) -> int:
     return max(1, kept(3) - kept(2))
 
 
-class Engine:
-    """Makes quick, frozen models out of weights.
+def _agree(found: Tensor, expected: Tensor) -> bool:
+    """Allow for rounding, which a GPU's convolutions do to three digits."""
+    slack = 5e-3 * expected.std(-1).max() + 1e-5 * (1 + expected.abs().max())
+    return bool((found - expected).abs().max() <= slack)
 
-    With `stacked`, the default on a GPU, a panel's models run as one batch. On a CPU that is no
-    faster than one after another.
+
+class Engine:
+    """Makes quick, frozen models out of weights, with gradients in the images only.
+
+    With `stacked`, a panel's models run as one batch; on a CPU that is no faster than one after
+    another. With `half`, gradients are taken in bfloat16. Both are the default on a GPU, and each
+    is used only if the model passes a trial of it, forward and backward.
     """
 
-    def __init__(self, classifier: Classifier, stacked: bool | None = None) -> None:
-        self._folded, self._device = Folded(classifier), classifier.device
-        self._image_bytes, weights = _bytes_kept(classifier), classifier.model.state_dict()
+    @with_gradients()
+    def __init__(
+        self, classifier: Classifier, stacked: bool | None = None, half: bool | None = None
+    ) -> None:
+        classifier.require_gradients()
+        self._original, self._device = copy_model(classifier), classifier.device
+        self._original.eval().requires_grad_(False)
+        weights, gpu = classifier.model.state_dict(), self._device.type == "cuda"
         self._model_bytes = sum(value.nbytes for value in weights.values())
-        self.stacked = False
-        if self._device.type == "cuda" if stacked is None else stacked:
-            with suppress(RuntimeError):  # vmap refuses models that branch on their input
-                self._stack([weights] * 2).run(
-                    torch.zeros(2, 2, *classifier.shape).to(self._device)
-                )
-                self.stacked = True
+        self._made, self._next_check = 0, 0
+        with seeded("engine"):
+            self._image_bytes = _bytes_kept(self._original)
+            self._images = torch.rand(2, *classifier.shape).to(self._device)
+            self.folded: Folded | None = Folded(self._original)
+            self.stacked, self.half = False, gpu if half is None else half
+            self._check(weights)
+            self.half = self.half and self._passes(lambda: self._one_by_one([weights] * 2))
+            if self.folded and (gpu if stacked is None else stacked):
+                self.stacked = self._passes(lambda: self._stack([weights] * 2))
 
+    @with_gradients()
     def model(self, weights: Weights) -> Model:
-        return partial(
-            self._run, partial(self._folded, self._folded.fold(weights)), self._room(), 0
-        )
+        self._check(weights)
+        if self.folded:
+            model: Model = partial(self.folded, self.folded.fold(weights))
+        else:
+            model = copy_model(self._original).load(weights)
+        return partial(self._run, model, self._room(), 0)
 
     def panels(self, weights: Callable[[int], Weights], count: int, images: int) -> Iterator[Panel]:
         """Yield `count` models in as few panels as fit, when each is shown so many images."""
         width = max(1, self._room() // (images + self._model_bytes // self._image_bytes))
         for first in range(0, count, width):
             members = [weights(index) for index in range(first, min(count, first + width))]
-            yield self._stack(members) if self.stacked else Panel.of(list(map(self.model, members)))
+            yield self._stack(members) if self.stacked else self._one_by_one(members)
 
+    def _one_by_one(self, members: Sequence[Weights]) -> Panel:
+        return Panel.of(list(map(self.model, members)))
+
+    @with_gradients()
     def _stack(self, members: Sequence[Weights]) -> Panel:
-        folded = [self._folded.fold(weights) for weights in members]
+        for weights in members:
+            self._check(weights)
+        if not self.folded:
+            return self._one_by_one(members)
+        folded = [self.folded.fold(weights) for weights in members]
         stacked = {key: torch.stack([each[key] for each in folded]) for key in folded[0]}
-        run = partial(torch.vmap(self._folded), stacked)
+        run = partial(torch.vmap(self.folded), stacked)
         return Panel(len(members), partial(self._run, run, max(1, self._room() // len(members)), 1))
+
+    def _check(self, weights: Weights) -> None:
+        """Compare the folded model with the original on the very weights that are searched, and
+        use plain copies from the first difference on.
+
+        Untrained weights can hide one, so the check recurs, each time after twice as many models.
+        """
+        self._made += 1
+        if not self.folded or self._made < self._next_check:
+            return
+        with seeded("check"):  # the same draws, should the model make any
+            expected = self._original.load(weights).logits(self._images)
+        if not expected.isfinite().all():
+            return
+        self._next_check = 2 * self._made
+        try:
+            with seeded("check"), torch.no_grad():
+                same = _agree(self.folded(self.folded.fold(weights), self._images), expected)
+        except Exception:  # the model reads a layer that is gone, or must own its weights
+            same = False
+        if not same:
+            self.folded, self.stacked = None, False
+
+    def _passes(self, make: Callable[[], Panel]) -> bool:
+        """Try a panel of two models as a search uses it, both without gradients and with."""
+        images = torch.stack([self._images, self._images.flip(0)])
+        try:
+            panel = make()
+            expected = torch.stack([self._original.logits(each) for each in images])
+            same = _agree(panel.run(images), expected)
+            (slope,) = torch.autograd.grad(
+                panel.run(images.requires_grad_())[..., -1].sum(), images
+            )
+        except Exception:  # vmap refuses models that branch, and some layers refuse mixed types
+            return False
+        return same and bool(slope.isfinite().all())
 
     def _room(self) -> int:
         """Return how many images may be in a pass."""
@@ -95,9 +159,9 @@ class Engine:
         )
 
     def _run(self, model: Model, room: int, axis: int, images: Tensor) -> Tensor:
-        """Gradients only steer a search, so a GPU takes them in half precision. Passes without
+        """Gradients only steer a search, so they may be in half precision. Passes without
         them are evidence, and keep full precision."""
         if images.requires_grad:
-            with torch.autocast("cuda", torch.bfloat16, enabled=images.is_cuda):
+            with torch.autocast(self._device.type, torch.bfloat16, enabled=self.half):
                 return model(images).float()
         return torch.cat([model(part) for part in images.split(room, axis)], axis)

@@ -20,20 +20,31 @@ class _Convolve(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, slope: Tensor) -> tuple[Tensor, None]:
         layer = ctx.layer
-        columns = ctx.weight.flatten(1).T @ slope.flatten(2)
+        columns = ctx.weight.flatten(1).T.to(slope.dtype) @ slope.flatten(2)
         geometry = layer.kernel_size, layer.dilation, layer.padding, layer.stride
         return functional.fold(columns, ctx.sides, *geometry), None
 
 
-class _FirstLayer(nn.Conv2d):
+class FirstLayer(nn.Conv2d):
+    """A convolution that takes the quicker backward pass while its own weights are frozen."""
+
+    @classmethod
+    def of(cls, layer: nn.Conv2d) -> "FirstLayer":
+        """Share a layer's settings, weights and hooks."""
+        twin = cls.__new__(cls)
+        twin.__setstate__(layer.__getstate__())
+        return twin
+
     def forward(self, input: Tensor) -> Tensor:
-        if input.requires_grad and input.is_cpu and not self.weight.requires_grad:
+        searched = input.requires_grad and torch.is_grad_enabled()
+        trained = self.weight.requires_grad or (self.bias is not None and self.bias.requires_grad)
+        if searched and input.is_cpu and input.ndim == 4 and not trained:
             return _Convolve.apply(input, self)  # type: ignore[no-any-return]
         return super().forward(input)
 
 
 def quicken(model: nn.Module) -> None:
-    """Give a model's plain convolutions of images the quicker backward pass, in place."""
+    """Replace the plain convolutions of images inside a model by quicker ones."""
     for layer in model.modules():
         if (
             type(layer) is nn.Conv2d
@@ -41,4 +52,4 @@ def quicken(model: nn.Module) -> None:
             and (layer.groups, layer.padding_mode) == (1, "zeros")
             and not isinstance(layer.padding, str)
         ):
-            layer.__class__ = _FirstLayer
+            layer.__class__ = FirstLayer

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from flwr_sepal.nn.classifier import Statistic, are_probabilities, channelwise, log_probabilities
+from flwr_sepal.nn.classifier import Statistic, channelwise
 from flwr_sepal.nn.features import outputs_and_features
 from flwr_sepal.nn.images import Examples
+from flwr_sepal.nn.outputs import Output, Reading
 
 
 def alignment(
@@ -39,12 +40,15 @@ class SurrogateLoss:
         Lambda in equation 7.
     mean, std : float or sequence of float
         The normalization that the loop applies to its own images.
+    output : callable, optional
+        Picks the class scores from what the model returns in training, where that is unclear.
     """
 
     surrogate: Examples
     weight: float = 1.0
     mean: Statistic = 0.0
     std: Statistic = 1.0
+    output: Output | None = None
 
     def __call__(
         self, model: nn.Module, images: Tensor, labels: Tensor, aligned: Tensor | None = None
@@ -59,8 +63,8 @@ class SurrogateLoss:
         outputs, features = outputs_and_features(
             model, torch.cat([images, (noise.images - mean) / std])
         )
-        logits = log_probabilities(outputs) if are_probabilities(outputs) else outputs
-        real = len(labels)
+        outputs, real = self.output(outputs) if self.output else outputs, len(labels)
+        logits = Reading.of(outputs, real + len(noise)).logits(outputs)
         chosen = slice(None) if aligned is None else aligned
         distance = alignment(
             torch.cat([features[:real][chosen], features[real:].detach()]),
