@@ -4,6 +4,7 @@ import pytest
 import torch
 from flwr.serverapp.strategy import FedAvg
 from helpers import QUICK, backdoored_cnn, content, nudged, play_round, with_square
+from odd_models import OUTPUTS, SHAPE, Net
 from torch import nn
 
 from flwr_sepal import FLSAD, Defended, SetupError
@@ -131,3 +132,34 @@ def test_an_mlp_and_missing_data_are_both_named_before_round_1():
         Defended(FedAvg(), model=model, input_shape=(1, 4, 4), defense=FLSAD())
     assert "convolutional model" in str(raised.value)
     assert "clean_data=" in str(raised.value)
+
+
+def defended(model):
+    clean = torch.rand(9, *SHAPE), torch.arange(9) % 5
+    defense = FLSAD(**QUICK["flsad"])
+    return Defended(FedAvg(), model=model, input_shape=SHAPE, defense=defense, clean_data=clean)
+
+
+def test_the_main_head_is_trained_and_an_auxiliary_one_left_alone():
+    weights = snapshot(model := Net(OUTPUTS["auxiliary"]))
+    sent = nudged(model)
+    result = play_round(defended(model), weights, {n: content(sent) for n in (1, 2)})
+    torch.testing.assert_close(result["side.weight"], sent["side.weight"])
+    assert not result["head.weight"].allclose(sent["head.weight"])
+
+
+def test_a_multi_label_model_is_refused():
+    with pytest.raises(SetupError, match="multi-label"):
+        defended(Net(OUTPUTS["sigmoids"]))
+
+
+@pytest.mark.parametrize("batch", [1, 4])
+def test_recovery_takes_no_batched_outer_product(batch):
+    """On CUDA, torch would compile a kernel for it, and so need a C compiler."""
+    generators = TriggerGenerators(0, (1, 2, 2), (0.5, 0.9), 0.1, 0.04)
+    clean = Examples(torch.rand(4, 1, 2, 2), torch.ones(4))
+    with torch.autograd.profiler.profile(record_shapes=True) as profile:
+        generators.fit(nn.Flatten(), clean, 1, batch)
+    inner = [e.input_shapes[0][2] for e in profile.function_events if e.name == "aten::bmm"]
+    assert 1 not in inner
+    assert inner or batch == 1

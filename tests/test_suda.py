@@ -1,4 +1,5 @@
 import math
+from statistics import NormalDist
 
 import pytest
 import torch
@@ -37,7 +38,7 @@ def test_gamma_rises_only_while_the_trigger_works():
 
 def test_anomaly_index_by_hand():
     # The median is 50, and the deviations 48, 10, 0, 10, 20 have median 10.
-    assert anomaly_index([2, 40, 50, 60, 70], 0) == pytest.approx(4.8 / 1.4826)
+    assert anomaly_index([2, 40, 50, 60, 70], 0) == pytest.approx(4.8 * NormalDist().inv_cdf(0.75))
     assert anomaly_index([2, 40, 50, 60, 70], 4) < 0
     assert anomaly_index([1, 9, 9, 9], 0) == math.inf
 

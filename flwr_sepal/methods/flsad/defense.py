@@ -79,6 +79,13 @@ class FLSAD(Defense):
                     "FLSAD distils between feature maps of two resolutions or more, and this model "
                     f"has {len(stages)}; use a convolutional model, or set attention_weight=0"
                 )
+            if classifier.multi_label:
+                problems.append(
+                    "FLSAD trains on one label an image, which would make a multi-label model "
+                    "forget the others; choose the default defense"
+                )
+            with problems.catch():
+                classifier.require_gradients()
             self._clean = bench.require_clean_data("FLSAD")
         self._generators = [
             TriggerGenerators(

@@ -39,6 +39,10 @@ class _Stacked(nn.Module):
         self.bias = nn.Parameter(torch.zeros(count, 1, outputs))
 
     def forward(self, values: Tensor) -> Tensor:
+        if 1 in (*values.shape[1:], self.weight.shape[2]):
+            # The backward pass would be an outer product. On CUDA torch compiles a kernel for
+            # that one, which needs a C compiler.
+            return self.bias + (values[..., None] * self.weight[:, None]).sum(2)
         return torch.baddbmm(self.bias, values, self.weight)
 
 

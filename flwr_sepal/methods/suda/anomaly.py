@@ -5,8 +5,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-_NORMAL_CONSISTENCY = 1.4826
-
 
 def anomaly_index(sizes: Sequence[float], label: int) -> float:
     """Return how many robust standard deviations a label's size lies below the median.
@@ -14,7 +12,8 @@ def anomaly_index(sizes: Sequence[float], label: int) -> float:
     The result is NaN where the sizes decide nothing: some are not numbers, or the label and most
     others are equal. It is infinite where most are equal and the label is not.
     """
-    median = float(np.median(sizes))
-    spread = _NORMAL_CONSISTENCY * float(np.median(np.abs(np.subtract(sizes, median))))
-    gap = median - sizes[label]
+    from scipy.stats import median_abs_deviation  # slow to import
+
+    spread = float(median_abs_deviation(sizes, scale="normal"))
+    gap = float(np.median(sizes)) - sizes[label]
     return gap / spread if spread else gap * math.inf

@@ -66,6 +66,7 @@ class SuDA(Defense):
             )
         if self.surrogate_size < classes:
             raise SetupError(f"SuDA's surrogate-size must be at least the {classes} classes")
+        bench.classifier.require_gradients()
         if self.share:
             self._data = make_surrogate(shape, classes, self.surrogate_size, self.source)
         else:
