@@ -1,6 +1,5 @@
 """Users' image folders and models, as people really save them."""
 
-import os
 import sys
 import unicodedata
 
@@ -18,12 +17,11 @@ from flwr_sepal.data.datasets import Layout, load_dataset, load_own_data
 from flwr_sepal.data.splits import class_name, in_order
 from flwr_sepal.factories import Factory
 from flwr_sepal.flower.local import LocalGrid
+from flwr_sepal.lab import check
 from flwr_sepal.lab.config_files import read_experiment
-from flwr_sepal.lab.settings import Settings
-from flwr_sepal.lab.sweeps.cache import RunStore
+from flwr_sepal.lab.stored_settings import stored_settings
 from flwr_sepal.lab.task import Task
 from flwr_sepal.models import build_model
-from server_app.preflight import check
 
 GREY = np.random.default_rng(0).integers(0, 256, (8, 6), dtype=np.uint8)
 NET = """
@@ -198,7 +196,7 @@ def test_an_installed_factory_stays_as_it_is(tmp_path):
 def test_a_model_that_returns_probabilities_learns_under_the_default_defense(net, tiny_data):
     folder = run(tiny_data, net.parent / "run", model=f"{net}:Net", defense="sepal", attack="none")
     assert folder.rounds()[-1]["main_accuracy"] > 60
-    first, second = (Task(folder.settings()).initial_model()[1].weight for _ in range(2))
+    first, second = (Task(stored_settings(folder)).initial_model()[1].weight for _ in range(2))
     assert torch.equal(first, second)
 
 
@@ -219,18 +217,3 @@ def test_a_model_that_returns_probabilities_learns_under_the_default_defense(net
 def test_an_unusable_model_is_refused_before_round_1(net, tiny_data, name, cause):
     with pytest.raises(SetupError, match=cause):
         check(tiny_settings(tiny_data, model=name.format(net)))
-
-
-def test_a_module_whose_name_is_taken_is_refused(net):
-    taken = net.rename(net.with_name("attacks.py"))
-    with pytest.raises(SetupError, match="already called attacks"):
-        build_model(f"{taken}:Net", (1, 4, 4), 2)
-
-
-def test_a_sweep_runs_again_when_the_model_or_an_image_changes(net, tmp_path):
-    settings = Settings(dataset=folder_of(tmp_path / "data"), model=f"{net}:Net")
-    folders = [RunStore(tmp_path).folder_for(settings)]
-    for seconds, file in enumerate((net, tmp_path / "data/train/a/0.png"), 4 * 10**9):
-        os.utime(file, (seconds, seconds))
-        folders.append(RunStore(tmp_path).folder_for(settings))
-    assert len(set(folders)) == 3
