@@ -13,7 +13,7 @@ from flwr.serverapp.strategy import FedAvg, Strategy
 from torch import Tensor
 
 from attacks.triggers import Square
-from benchmarks.store import store
+from benchmarks.store import stamp, store
 from docs.examples.plain import plain_app
 from flwr_sepal import Backdoor, Defended, Design
 from flwr_sepal.flower.arrays import to_weights
@@ -63,5 +63,6 @@ def run(data: str, defense: str) -> dict[str, float]:
 if __name__ == "__main__":
     torch.set_num_threads(1)
     plain_app.own_data = _poisoned_data
+    code = stamp("benchmarks.plain_app")
     runs = {defense: run(sys.argv[1], defense) for defense in ("fedavg", "oracle", "sepal")}
-    store("plain-app", {"runs": runs})
+    store("plain-app", {**code, "runs": runs})

@@ -16,12 +16,13 @@ from torch import Tensor, nn
 
 from attacks import TRIGGERS
 from benchmarks.outside import Specimen, outside_models
-from benchmarks.store import hardware, store
+from benchmarks.store import hardware, stamp, store
 from flwr_sepal import Backdoor, Design, purify, scan
 from flwr_sepal.data.datasets import load_dataset
 from flwr_sepal.data.names import DATA_DIR
 from flwr_sepal.lab import Campaign
 from flwr_sepal.lab.scan_files import load_weights
+from flwr_sepal.lab.stored_settings import stored_settings
 from flwr_sepal.lab.task import Task
 from flwr_sepal.models import MODELS
 from flwr_sepal.nn.classifier import Classifier, channels_last
@@ -77,7 +78,7 @@ def backdoored_models(first_seed: int = SEED) -> Iterator[Specimen]:
 
 def run_model(path: Path) -> Iterator[Specimen]:
     folder = RunFolder(path)
-    task = Task(settings := folder.settings())
+    task = Task(settings := stored_settings(folder))
     load_weights(model := task.initial_model(), folder.model_path)
     backdoor, name = Campaign.of(task).backdoors[0], f"{settings.defense} against {settings.attack}"
     yield Specimen(name, model, settings.dataset, backdoor.target, backdoor.trigger)
@@ -119,8 +120,8 @@ def measure(specimen: Specimen) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    part = sys.argv[1]
+    part, code = sys.argv[1], stamp("benchmarks.scanning", "attacks.triggers")
     trained = {"clean": clean_models, "backdoored": backdoored_models}
     stored = {"outside": outside_models, "run": run_model}
     specimens = trained[part]() if part in trained else stored[part](Path(sys.argv[2]))
-    store(f"scan-{part}", {"hardware": hardware(), "models": list(map(measure, specimens))})
+    store(f"scan-{part}", {**code, "hardware": hardware(), "models": list(map(measure, specimens))})

@@ -21,17 +21,20 @@ def measure(parts: Iterable[str], folder: Path | None = None) -> None:
     import torch
 
     from benchmarks import large, searching, waits
-    from benchmarks.store import RECORDS, hardware, store
+    from benchmarks.store import RECORDS, hardware, stamp, store
+    from strategies import DEFENSES
 
     logging.getLogger("flwr").setLevel(logging.WARNING)
     for part in parts:
         torch.set_num_threads(1)
         home = next(each for each in (searching, large, waits) if hasattr(each, part))
+        chosen = {DEFENSES.lookup(name).__module__ for name in DEFENSES if part == "baselines"}
+        code = stamp(home.__name__, "attacks.base", "attacks.triggers", *chosen)
         with TemporaryDirectory() as scratch:
             figures = getattr(home, part)(Path(scratch))
         print(part, figures, flush=True)
         name = f"speed-{part}{'-gpu' * torch.cuda.is_available()}"
-        store(name, {"hardware": hardware(), "figures": figures}, folder or RECORDS)
+        store(name, {**code, "hardware": hardware(), "figures": figures}, folder or RECORDS)
 
 
 if __name__ == "__main__":

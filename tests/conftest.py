@@ -17,6 +17,10 @@ settings.load_profile("seeded")
 torch.set_num_threads(1)  # also for fixtures of a wider scope than the one below
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "slow: takes more than about two seconds")
+
+
 @pytest.fixture(autouse=True)
 def _repeatable():
     TaskIdentity.run_id = TaskIdentity.node_id = TaskIdentity.task_id = 1

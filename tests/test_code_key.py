@@ -91,6 +91,14 @@ def test_the_key_is_the_same_in_any_folder_and_on_any_python(code, tmp_path, mon
     assert code_key("keyed") == "7789fc3bffdb06a2"
 
 
+def test_a_file_gives_the_key_of_its_module_without_being_on_the_path(code, monkeypatch):
+    keys = [code_key("keyed"), code_key("lazy"), code_key("lazy.used")]
+    monkeypatch.undo()
+    assert [
+        code_key(code / f"{name}.py") for name in ("keyed", "lazy/__init__", "lazy/used")
+    ] == keys
+
+
 def test_a_missing_module_is_an_error():
     with pytest.raises(ModuleNotFoundError, match=r"flwr_sepal\.absent"):
         code_key("flwr_sepal.absent")

@@ -13,7 +13,7 @@ from flwr.serverapp.strategy import FedAvg
 from helpers import ROOT, content, nudged, play_round, run
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from benchmarks.publish import stored
+from benchmarks.record import Records
 from flwr_sepal import FLSAD, Defended, SetupError
 from flwr_sepal.defense import Verdict
 from flwr_sepal.defense.journal import Journal
@@ -124,7 +124,7 @@ def test_runs_are_compared_by_the_settings_that_differ(both, tiny_data, tmp_path
 
 
 def test_a_sweep_gets_a_heat_map(tmp_path):
-    results = stored("arena", {"defense": ["krum"], "scenario": ["poison", "blend-30"]})
+    results = Records("arena").results({"defense": ["krum"], "scenario": ["poison", "blend-30"]})
     write_sweep(results, tmp_path / "sweep.html")
     success = results.scenarios["poison"]["krum"][1]["attack_success_rate"]
     assert {"krum", "blend-30", f"{success:.1f}"} <= set(plotted_text(tmp_path / "sweep.html"))

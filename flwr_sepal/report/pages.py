@@ -12,8 +12,8 @@ from typing import Any
 import jinja2
 
 from flwr_sepal.errors import SetupError
-from flwr_sepal.lab.sweeps.results import Results
 from flwr_sepal.report import figures
+from flwr_sepal.report.results import Results
 from flwr_sepal.report.story import Story
 from flwr_sepal.store.files import FORMAT_VERSION, write_whole
 from flwr_sepal.store.folder import Row, RunFolder
@@ -125,12 +125,12 @@ def _write_comparison(stories: Sequence[Story], path: Path) -> None:
 def write_sweep(results: Results, path: Path) -> None:
     runs = [
         (
-            cell.labels.get("defense", summary["settings"]["defense"]),
-            ", ".join(v for k, v in cell.labels.items() if k != "defense")
+            run.labels.get("defense", summary["settings"]["defense"]),
+            ", ".join(v for k, v in run.labels.items() if k != "defense")
             or summary["settings"]["attack"],
             summary,
         )
-        for cell, summary in results.runs
-        if summary
+        for run in results.runs
+        if (summary := run.summary)
     ]
     _write(path, "sweep.html", results=results, figures=_heat_maps(runs))

@@ -7,8 +7,8 @@ from functools import cached_property
 from typing import Any, Self
 
 from flwr_sepal.errors import SetupError
-from flwr_sepal.lab.sweeps.results import WORKING_ATTACK
 from flwr_sepal.report.exhibits import Exhibits
+from flwr_sepal.report.measures import WORKING_ATTACK
 from flwr_sepal.store.folder import Row, RunFolder, summarize
 
 _MOST_PICTURES = 8

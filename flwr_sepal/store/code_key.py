@@ -8,25 +8,30 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import lru_cache
 from importlib.machinery import ModuleSpec, PathFinder
-from importlib.util import find_spec, resolve_name
+from importlib.util import find_spec, resolve_name, spec_from_file_location
+from itertools import takewhile
 from pathlib import Path
+from typing import TypeGuard
 
-_NO_BEARING = ("flwr_sepal", "flwr_sepal.report", "flwr_sepal.report.*")
-"""The table of public names, and the pages, decide no result."""
+_NO_BEARING = ("flwr_sepal", "flwr_sepal.lab", "flwr_sepal.report", "flwr_sepal.report.*")
+"""The tables of public names, and the pages, decide no result."""
 
 
-def code_key(*modules: str, ignore: Collection[str] = ()) -> str:
-    """Return 64 bits of a digest of the named modules and of all their own code that they import.
+def code_key(*roots: str | Path, ignore: Collection[str] = ()) -> str:
+    """Return 64 bits of a digest of some modules, and of all their own code that they import.
 
-    Own code is Sepal, the packages of those modules, and whatever lies beside them outside a folder
-    of installed packages. Comments, docstrings, formatting and the files' places do not count, nor
-    do modules that match a pattern in `ignore`. Nothing is imported, so only `import` statements
-    are followed, wherever in a file they stand.
+    A root is a module's name or its file. Own code is Sepal, the roots' packages, and whatever lies
+    beside them outside a folder of installed packages. Comments, docstrings, formatting and the
+    files' places do not count, nor do imported modules that match a pattern in `ignore`. Nothing is
+    run, so only `import` statements are followed, wherever in a file they stand.
     """
-    search = _Search(modules, (*_NO_BEARING, *ignore))
-    for module in modules:
-        search.follow(module)
-    return hashlib.sha256("".join(sorted(set(search.digests.values()))).encode()).hexdigest()[:16]
+    specs = list(map(_root_spec, roots))
+    beside = [root.resolve().parent for root in roots if isinstance(root, Path)]
+    search = _Search(specs, beside, (*_NO_BEARING, *ignore))
+    for spec in specs:
+        search.count(spec)
+        search.follow(spec.parent or "")
+    return hashlib.sha256("".join(sorted(search.digests)).encode()).hexdigest()[:16]
 
 
 @dataclass(frozen=True)
@@ -40,52 +45,84 @@ class _Source:
 
 
 class _Search:
-    def __init__(self, roots: Collection[str], ignore: Collection[str]) -> None:
-        if missing := [name for name in roots if not _spec(name)]:
-            raise ModuleNotFoundError(f"there is no module {missing[0]}", name=missing[0])
-        self.ignore, self.digests = ignore, dict[str, str]()
-        self.packages = {"flwr_sepal", *(name.partition(".")[0] for name in roots)}
-        folders = {_folder(name.partition(".")[0]) for name in roots}
-        self.folders = {each for each in folders if each and not any(each.glob("*.dist-info"))}
-        self._followed: set[str] = set()
+    def __init__(
+        self, roots: Collection[ModuleSpec], beside: list[Path], ignore: Collection[str]
+    ) -> None:
+        self.ignore, self.digests, self._followed = ignore, set[str](), {""}
+        self._packages = {"flwr_sepal", *(root.name.partition(".")[0] for root in roots)}
+        folders = dict.fromkeys([*map(_top_folder, roots), *beside])
+        self._folders = [str(each) for each in folders if not any(each.glob("*.dist-info"))]
+
+    def count(self, spec: ModuleSpec) -> None:
+        source = _source(spec)
+        self.digests.add(Path(str(spec.origin)).name + source.digest)
+        for each in source.uses:
+            self.follow(each)
 
     def follow(self, dotted: str) -> None:
-        """Count each module along a name such as `package.module.Class`."""
+        """Count the modules along a name such as `package.module.Class`."""
         if dotted in self._followed:
             return
         self._followed.add(dotted)
-        parts = dotted.split(".")
-        if parts[0] not in self.packages and _folder(parts[0]) not in self.folders:
-            return
-        for length in range(1, len(parts) + 1):
-            if not (spec := _spec(name := ".".join(parts[:length]))):
-                return
-            if not (spec.origin and spec.has_location):  # a folder without __init__.py
-                continue
-            file = Path(spec.origin)
-            source = _read(file.read_bytes(), file.suffix, spec.parent)
-            uses = [source.lends[part] for part in parts[length:][:1] if part in source.lends]
-            if name not in self.digests and not any(fnmatchcase(name, p) for p in self.ignore):
-                self.digests[name] = file.name + source.digest
-                uses += source.uses
-            for each in uses:
-                self.follow(each)
+        parent, _, last = dotted.rpartition(".")
+        self.follow(parent)
+        if _has_file(spec := self._spec(dotted)):
+            if not any(fnmatchcase(dotted, pattern) for pattern in self.ignore):
+                self.count(spec)
+        elif parent and _has_file(lender := self._spec(parent)):
+            self.follow(_source(lender).lends.get(last, ""))
+
+    def _spec(self, name: str) -> ModuleSpec | None:
+        if parent := name.rpartition(".")[0]:
+            return _inside(self._spec(parent), name)
+        beside = None if name == "flwr_sepal" else PathFinder.find_spec(name, self._folders)
+        return beside or (_installed(name) if name in self._packages else None)
 
 
-def _spec(name: str) -> ModuleSpec | None:
+def _root_spec(root: str | Path) -> ModuleSpec:
+    if isinstance(root, Path):
+        file = root.resolve()
+        packages = takewhile(lambda folder: (folder / "__init__.py").exists(), file.parents)
+        parts = [file.stem, *(folder.name for folder in packages)]
+        spec = spec_from_file_location(".".join(reversed(parts)).removesuffix(".__init__"), file)
+    else:
+        spec = _installed(root)
+    if not _has_file(spec):
+        raise ModuleNotFoundError(f"there is no module {root}")
+    return spec
+
+
+def _installed(name: str) -> ModuleSpec | None:
     if name in sys.modules:
         return getattr(sys.modules[name], "__spec__", None)
-    if not (parent := name.rpartition(".")[0]):
-        return find_spec(name)
-    places = getattr(_spec(parent), "submodule_search_locations", None)
-    return PathFinder.find_spec(name, list(places)) if places else None
+    parent = name.rpartition(".")[0]
+    return _inside(_installed(parent), name) if parent else find_spec(name)
 
 
-def _folder(top_level: str) -> Path | None:
-    """Return the folder in which a top-level module or package lies."""
-    spec = _spec(top_level)
-    places = spec and (spec.submodule_search_locations or [spec.origin] * spec.has_location)
-    return Path(str(next(iter(places)))).resolve().parent if places else None
+def _inside(package: ModuleSpec | None, name: str) -> ModuleSpec | None:
+    """Find a package's module, without importing the package."""
+    last = name.rpartition(".")[2]
+    places = list(package.submodule_search_locations or ()) if package else []
+    if _has_file(found := PathFinder.find_spec(last, places)):
+        return spec_from_file_location(name, found.origin)
+    folders = [str(Path(place, last)) for place in places if Path(place, last).is_dir()]
+    (namespace := ModuleSpec(name, None)).submodule_search_locations = folders
+    return namespace if folders else None
+
+
+def _has_file(spec: ModuleSpec | None) -> TypeGuard[ModuleSpec]:
+    return spec is not None and spec.has_location
+
+
+def _top_folder(spec: ModuleSpec) -> Path:
+    """Return the folder from which a module's top-level package is imported."""
+    file = Path(str(spec.origin))
+    return file.parents[min(_depth(spec.parent), len(file.parents) - 1)]
+
+
+def _source(spec: ModuleSpec) -> _Source:
+    file = Path(str(spec.origin))
+    return _read(file.read_bytes(), file.suffix, spec.parent)
 
 
 @lru_cache(maxsize=1024)

@@ -1,43 +1,48 @@
-"""A folder of runs that sweeps share, looked up by their settings."""
+"""A folder of runs that sweeps share, looked up by their settings, code and data."""
 
 import hashlib
+import itertools
 import json
 import re
 from pathlib import Path
 
-from flwr_sepal.factories import Factory
+from flwr_sepal.errors import SetupError
+from flwr_sepal.lab.provenance import Provenance
 from flwr_sepal.lab.settings import Settings
-from flwr_sepal.store.folder import Row, RunFolder
+from flwr_sepal.lab.task import Task
+from flwr_sepal.store.folder import RunFolder
 
 
 class RunStore:
+    """Reads each data set and piece of code once, so make a new one to see later edits."""
+
     def __init__(self, path: Path) -> None:
-        self.path = path.resolve()
-        self._finished = {
-            self._key(Settings.parse(summary["settings"])): (summary, file.stat().st_mtime)
-            for file in sorted(self.path.glob("*/summary.json"), key=lambda f: f.stat().st_mtime)
-            if (summary := RunFolder(file.parent).summary())
-        }
+        self.path, self._provenance = path.resolve(), Provenance()
+        self._data: dict[tuple[str | int, ...], str | None] = {}
 
-    @staticmethod
-    def _key(settings: Settings) -> str:
-        return json.dumps(settings.portable(), sort_keys=True)
+    def folder_for(self, settings: Settings) -> RunFolder:
+        """Return the folder in which this very run has finished, or is to be run or resumed."""
+        keys = {"code": self._provenance.code(settings), "data": self._data_key(settings)}
+        identity = json.dumps([settings.portable(), keys], sort_keys=True)
+        names = (name.rpartition(":")[2][:40] for name in (settings.defense, settings.attack))
+        stem = re.sub(r"[^\w+-]", "-", "_".join(names))
 
-    @staticmethod
-    def _data_changed(settings: Settings) -> float:
-        """Return when the user's own data or model was last saved."""
-        data = Path(settings.dataset)
-        files = [data, *data.rglob("*")] if data.is_absolute() else []
-        if ":" in settings.model and (code := Factory.parse(settings.model, Path.cwd()).file):
-            files.append(code)
-        return max((file.stat().st_mtime for file in files if file.exists()), default=0.0)
+        def candidate(attempt: int) -> RunFolder:
+            digest = hashlib.sha256(f"{identity}{attempt}".encode()).hexdigest()
+            return RunFolder(self.path / f"{stem}_{digest[:10]}")
 
-    def find(self, settings: Settings) -> Row | None:
-        """Return the summary of a run with these very settings, unless its inputs are newer."""
-        summary, finished = self._finished.get(self._key(settings), (None, 0.0))
-        return summary if finished >= self._data_changed(settings) else None
+        # A run stores the keys of what it loaded, which differ if that was edited as it started.
+        return next(
+            folder
+            for folder in map(candidate, itertools.count())
+            if (summary := folder.summary()) is None or summary.get("keys", keys) == keys
+        )
 
-    def folder_for(self, settings: Settings) -> Path:
-        identity = f"{self._key(settings)}{self._data_changed(settings)}"
-        stem = re.sub(r"[^\w+-]", "-", f"{settings.defense}_{settings.attack}")
-        return self.path / f"{stem}_{hashlib.sha256(identity.encode()).hexdigest()[:10]}"
+    def _data_key(self, settings: Settings) -> str | None:
+        source = settings.dataset, settings.data_dir, settings.image_size
+        if source not in self._data:
+            try:
+                self._data[source] = Provenance.data(Task(settings))
+            except SetupError:  # each run that needs this data says why, and the others go on
+                self._data[source] = None
+        return self._data[source]

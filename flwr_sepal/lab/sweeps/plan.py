@@ -2,36 +2,27 @@
 
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, PrivateAttr
 
 from flwr_sepal.errors import SetupError, suggest
-from flwr_sepal.lab.config_files import anchor_paths, merge, nest, read_mapping
+from flwr_sepal.lab.config_files import anchor_paths, merge, nest
 from flwr_sepal.lab.settings import Settings
 from flwr_sepal.options import Options, kebab
+from flwr_sepal.report.measures import Column
+from flwr_sepal.report.results import REFERENCE, UNDEFENDED, Outcome, Results
+from flwr_sepal.store.mappings import hyphenate, parse_yaml, read_mapping
 
 SHIPPED = Path(__file__).with_name("shipped")
 MOST_RUNS = 5000
-REFERENCE, UNDEFENDED = "oracle", "fedavg"
 _SEED_KEYS = {"seed", "seeds"}
 
 Points = dict[str, dict[str, Any]]
 Axes = dict[str, Points]
-
-Column = Literal[
-    "MA",
-    "ASR",
-    "ACC",
-    "attackers rejected",
-    "honest rejected",
-    "server seconds",
-    "client seconds",
-    "seconds a round",
-]
 
 
 def _shipped(name: str) -> Path:
@@ -39,6 +30,17 @@ def _shipped(name: str) -> Path:
     if name not in names:
         raise SetupError(f"{name!r} is no shipped sweep; {suggest(name, names)}")
     return SHIPPED / f"{name}.yaml"
+
+
+def _read(path: Path) -> dict[str, Any]:
+    """Labels are names rather than keys of settings, so they keep their spelling."""
+    values = read_mapping(path)
+    if isinstance(grid := parse_yaml(path.read_bytes()).get("grid"), dict):
+        for axis, points in grid.items():
+            if isinstance(points, dict):
+                labelled = {str(label): hyphenate(each) for label, each in points.items()}
+                values["grid"][kebab(str(axis))] = labelled
+    return values
 
 
 def _listed(value: Any) -> list[Any]:
@@ -92,7 +94,7 @@ class Sweep(Options):
         applies to every run.
         """
         path = Path(source) if Path(source).suffix or Path(source).is_file() else _shipped(source)
-        values, axes = {"name": "-".join(path.stem.split())} | read_mapping(path), {}
+        values, axes = {"name": "-".join(path.stem.split())} | _read(path), {}
         if isinstance(shared := values.get("settings"), dict):
             values["settings"] = anchor_paths(shared, path.parent)
         if values.get("extends"):
@@ -115,11 +117,11 @@ class Sweep(Options):
 
     def _set_axis(self, axis: str, points: Points | list[Any], folder: Path) -> None:
         if isinstance(points, list):
-            known = self._axes.get(axis, {})
+            known = {kebab(label): each for label, each in self._axes.get(axis, {}).items()}
             if known and axis.partition(".")[0] not in map(kebab, Settings.model_fields):
                 for label in points:
                     if kebab(str(label)) not in known:
-                        remedy = suggest(str(label), known)
+                        remedy = suggest(str(label), self._axes[axis])
                         raise SetupError(f"the axis {axis} has no point {label!r}; {remedy}")
             points = {str(v): known.get(kebab(str(v)), nest(axis, v)) for v in points}
         self._axes[axis] = {label: anchor_paths(each, folder) for label, each in points.items()}
@@ -147,3 +149,6 @@ class Sweep(Options):
                 values.pop("defense-options", None)
             cells += [Cell(labels, seed, values | {"seed": seed}) for seed in seeds]
         return cells
+
+    def results(self, runs: Sequence[Outcome]) -> Results:
+        return Results(self.name, runs, self.version, self.description, self.columns, self.scored)

@@ -14,7 +14,7 @@ from flwr_sepal.lab.preflight import check
 from flwr_sepal.lab.settings import Settings
 from flwr_sepal.lab.sweeps.cache import RunStore
 from flwr_sepal.lab.sweeps.plan import Cell, Sweep
-from flwr_sepal.lab.sweeps.results import Results
+from flwr_sepal.report.results import Outcome, Results
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,10 @@ class Plan:
     def results(self, out: Path) -> Results:
         """Read what is stored."""
         store = RunStore(out / "runs")
-        return Results(self.sweep, [(cell, store.find(settings)) for cell, settings in self.cells])
+        folders = [(cell, store.folder_for(settings)) for cell, settings in self.cells]
+        return self.sweep.results(
+            [Outcome(cell.labels, cell.seed, f.summary(), f.report_path) for cell, f in folders]
+        )
 
     def run(
         self,
@@ -50,17 +53,19 @@ class Plan:
         """Run or resume what is missing, for at most `seconds`. A cell that fails is reported,
         and the rest go on."""
         store, cancel = RunStore(out / "runs"), threading.Event()
-        missing = {store.folder_for(s): (cell, s) for cell, s in self.cells if not store.find(s)}
+        placed = {store.folder_for(settings): (cell, settings) for cell, settings in self.cells}
+        missing = [pair for folder, pair in placed.items() if not folder.summary()]
         show(f"{len(missing)} runs to do, for {len(self.cells)} cells")
 
-        def run_cell(number: int, folder: Path) -> None:
-            cell, settings = missing[folder]
-            title = f"[{number}/{len(missing)}] {cell}"
-            placed = settings.model_copy(update={"out": str(folder), "resume": True})
+        def run_cell(number: int) -> None:
+            cell, settings = missing[number]
+            title = f"[{number + 1}/{len(missing)}] {cell}"
             try:
-                if not in_process:  # refuse or download now, not after Flower has started
-                    check(placed.run_config())
-                summary = launch(placed, in_process=in_process, cancel=cancel)
+                folder = RunStore(store.path).folder_for(settings)  # for the code as it is by now
+                settings = settings.model_copy(update={"out": str(folder.path), "resume": True})
+                if not in_process:  # refuse now, not after Flower has started
+                    check(settings.run_config())
+                summary = folder.summary() or launch(settings, in_process=in_process, cancel=cancel)
             except (SetupError, RunError) as error:
                 if not cancel.is_set():
                     show(f"{title}  FAILED: {error}")
@@ -71,7 +76,7 @@ class Plan:
         pool = ThreadPoolExecutor(jobs)
         try:
             with suppress(TimeoutError):
-                list(pool.map(run_cell, range(1, len(missing) + 1), missing, timeout=seconds))
+                list(pool.map(run_cell, range(len(missing)), timeout=seconds))
         finally:
             cancel.set()
             pool.shutdown(cancel_futures=True)
