@@ -16,9 +16,21 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 torch.set_num_threads(1)  # also for fixtures of a wider scope than the one below
 
+SLOW_FILES = ["test_compose", "test_deployment", "test_runtime", "test_resume", "test_examples"]
+"""Their tests start processes or play whole runs. The longest is first."""
+SLOW_FIXTURES = {"browser", "both"}
+
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "slow: takes more than about two seconds")
+
+
+def pytest_collection_modifyitems(items):
+    """Mark the slow tests. The longest files go first, so that parallel workers end together."""
+    for item in items:
+        if item.path.stem in SLOW_FILES or SLOW_FIXTURES & set(item.fixturenames):
+            item.add_marker(pytest.mark.slow)
+    items.sort(key=lambda item: [*SLOW_FILES, item.path.stem].index(item.path.stem))
 
 
 @pytest.fixture(autouse=True)
