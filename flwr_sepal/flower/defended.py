@@ -6,28 +6,30 @@ from collections.abc import Iterable, Mapping
 from logging import INFO
 from typing import Any, Unpack, cast
 
-from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
+from flwr.app import ArrayRecord, ConfigRecord, Error, Message, MetricRecord, RecordDict
 from flwr.common import log
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
-from torch import Tensor, nn
+from torch import nn
 
-from flwr_sepal.defense import Round
 from flwr_sepal.defense.rounds import Contribution, as_floats
-from flwr_sepal.defense.screening import Reply
+from flwr_sepal.defense.screening import Metrics, Reply
+from flwr_sepal.errors import SetupError
 from flwr_sepal.flower import inner
 from flwr_sepal.flower.arrays import to_array, to_record, to_weights
-from flwr_sepal.flower.controls import Controls
+from flwr_sepal.flower.contents import Naming
 from flwr_sepal.flower.deployed import forgiving
 from flwr_sepal.flower.federation import GridFederation
-from flwr_sepal.flower.setup import PATIENCE, GuardOptions, array_names, make_guard, too_few_nodes
+from flwr_sepal.flower.own_start import rerouted
+from flwr_sepal.flower.setup import PATIENCE, GuardOptions, make_guard, too_few_nodes
 from flwr_sepal.flower.surrogate import SurrogateSender
 from flwr_sepal.flower.vaccine import Vaccine
+from flwr_sepal.flower.wrapper import TWICE, Wrapper
 from flwr_sepal.nn.images import Shape
 from flwr_sepal.nn.weights import Weights
 
 
-class Defended(Controls, Strategy):
+class Defended(Wrapper, Strategy):
     """A Flower strategy that keeps backdoors out of the one inside it.
 
     Each round, replies are screened, the defense judges them, `strategy` aggregates those that
@@ -56,6 +58,8 @@ class Defended(Controls, Strategy):
         Seeds the defense's randomness. Clients must not learn it. The default is a fresh one.
     """
 
+    strategy: Strategy
+
     def __new__(cls, strategy: Any = None, **options: Any) -> Any:
         if hasattr(strategy, "aggregate_fit"):
             from flwr_sepal.flower.legacy import LegacyDefended
@@ -74,15 +78,24 @@ class Defended(Controls, Strategy):
     ) -> None:
         wrong = "strategy must be an instance of a Flower strategy; pass FedAvg(), for example"
         problems: list[str] = [] if isinstance(strategy, Strategy) else [wrong]
-        self.strategy, self._node_timeout = strategy, node_timeout
-        self.guard = make_guard(strategy, model, input_shape, problems, **options)
-        self._sender = self.guard.surrogate and SurrogateSender(self.guard.surrogate)
-        self._round = Round(0, {}, [], self.guard.bench)
-        self._names: dict[str, str] = {}
+        guard = make_guard(strategy, model, input_shape, problems, **options)
+        super().__init__(strategy, guard, node_timeout)
+        self._sender = guard.surrogate and SurrogateSender(guard.surrogate)
         self._sent: dict[int, Message] = {}
 
     def start(self, grid: Grid, *arguments: Any, **options: Any) -> Result:
-        return super().start(forgiving(grid), *arguments, **options)
+        """Run the inner strategy's `start`, which may be its own, with every round defended."""
+        self._outermost, earlier = True, self.record
+        if type(self.strategy).start is Strategy.start:
+            return super().start(forgiving(grid), *arguments, **options)
+        with rerouted(self.strategy, self):
+            result = self.strategy.start(forgiving(grid), *arguments, **options)
+        if self.record is earlier and getattr(result, "arrays", None):
+            raise SetupError(
+                f"{type(self.strategy).__name__}.start() trained a model without the defense; "
+                "it must call self.configure_train() and self.aggregate_train()"
+            )
+        return result
 
     def summary(self) -> None:
         log(INFO, "\t├──> Defense: %r", self.defense)
@@ -92,62 +105,43 @@ class Defended(Controls, Strategy):
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
-        bench, weights, federation = self.guard.bench, to_weights(arrays), GridFederation(grid)
-        if not self._names:
-            inner.refuse_outer_privacy()
-        self._names = array_names(weights, bench)
-        self._round = Round(server_round, self._named(weights), [], bench, federation)
+        federation = GridFederation(forgiving(grid))
+        self._open(server_round, to_weights(arrays), federation)
         if self._sender:
             self._sender.announce(config)
         patient = self._patient(grid)
         messages = list(self.strategy.configure_train(server_round, arrays, config, patient))
-        chosen = self.guard.choose(server_round, federation.nodes(), len(messages))
-        if chosen and inner.samples_uniformly(self.strategy, "configure_train"):
+        chosen = self.guard.choose(self._round.number, federation.nodes(), len(messages))
+        # A strategy that chooses nodes in its own way may be leaving some out on purpose.
+        if chosen and inner.is_built_in(self.strategy, "configure_train"):
             for message, node in zip(messages, chosen, strict=True):
                 message.metadata.dst_node_id = node
         if self._sender:
             self._sender.attach(messages)
         if (patterns := self.defense.vaccine()) is not None:
-            mean, std = bench.classifier.mean, bench.classifier.std
+            mean, std = self.guard.bench.classifier.mean, self.guard.bench.classifier.std
             Vaccine(patterns / std, -mean / std, (1 - mean) / std).attach(messages)
         return self._note(messages)
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
-        answers, metrics = self._answers(replies), MetricRecord()
-        encoded: dict[Tensor, Array] = {}  # what purification leaves alone is not encoded again
+        answers, read = self._receive(replies, training=True)
+        metrics = MetricRecord()
         if self._sender:
             self._sender.confirm(answers.values())
 
-        def aggregate(contributions: list[Contribution]) -> Weights | None:
-            arrays_key = inner.setting(self.strategy, "arrayrecord_key", "arrays")
-            sent = (m.content.array_records for m in answers.values() if m.has_content())
-            arrays_key = _usual_name(sent, arrays_key)
-            records = {
-                c.node: {arrays_key: self._pass_on(c.arrays), "": MetricRecord(c.metrics)}
-                for c in contributions
-            }
-            arrays, reported = self.strategy.aggregate_train(
-                server_round, self._rewrite(records, answers)
-            )
+        def combine(contributions: list[Contribution]) -> Weights | None:
+            checked = [(c.node, c.metrics, self._pass_on(c.arrays)) for c in contributions]
+            passed = self._rewrite(checked, answers)
+            arrays, reported = self.strategy.aggregate_train(server_round, passed)
             metrics.update(reported or {})
-            if arrays is None:
-                return None
-            decoded = to_weights(arrays)
-            encoded.update({decoded[name]: arrays[name] for name in decoded})
-            return self._named(decoded)
+            return None if arrays is None else to_weights(arrays)
 
-        read = {node: self._read(message, training=True) for node, message in answers.items()}
-        weights = self.guard.train(self._round, self._sent, read, aggregate)
+        arrays = self._train(self._sent, read, combine)
         assert self.record is not None
         metrics.update(self.record.metrics())
-        if weights is None:
-            return None, metrics
-        named = {name: weights[key] for name, key in self._names.items()}
-        encoded = {tensor: array for tensor, array in encoded.items() if not tensor._version}
-        fresh = to_record({name: value for name, value in named.items() if value not in encoded})
-        return ArrayRecord({n: encoded.get(v) or fresh[n] for n, v in named.items()}), metrics
+        return None if arrays is None else to_record(arrays), metrics
 
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
@@ -158,10 +152,10 @@ class Defended(Controls, Strategy):
     def aggregate_evaluate(
         self, server_round: int, replies: Iterable[Message]
     ) -> MetricRecord | None:
-        answers = self._answers(replies)
-        usable = self.guard.evaluate(self._sent, {n: self._read(m) for n, m in answers.items()})
-        records = {node: {"": MetricRecord(metrics)} for node, metrics in usable.items()}
-        return self.strategy.aggregate_evaluate(server_round, self._rewrite(records, answers))
+        answers, read = self._receive(replies)
+        usable = self.guard.evaluate(self._sent, read)
+        passed = self._rewrite([(node, each, None) for node, each in usable.items()], answers)
+        return self.strategy.aggregate_evaluate(server_round, passed)
 
     def _patient(self, grid: Grid) -> Grid:
         return cast(Grid, _PatientGrid(grid, self._node_timeout))
@@ -171,11 +165,25 @@ class Defended(Controls, Strategy):
         self._sent = {message.metadata.dst_node_id: message for message in messages}
         return messages
 
-    def _answers(self, replies: Iterable[Message]) -> dict[int, Message]:
-        """Errors that the SuperLink makes carry its own id; their nodes count as silent."""
-        return {m.metadata.src_node_id: m for m in replies if m.metadata.src_node_id in self._sent}
+    def _receive(
+        self, replies: Iterable[Message], training: bool = False
+    ) -> tuple[dict[int, Message], dict[int, Reply]]:
+        """Return each node's message, and what it holds.
 
-    def _read(self, message: Message, training: bool = False) -> Reply:
+        A `forgiving` Grid has bound each reply to its node. From any other, a reply counts only if
+        it names the message that went to its node, and is the only one that does.
+        """
+        own = [
+            (node, reply)
+            for reply in replies
+            if (sent := self._sent.get(node := reply.metadata.src_node_id))
+            and sent.metadata.message_id in ("", reply.metadata.reply_to_message_id)
+        ]
+        counts = Counter(node for node, _ in own)
+        read = {n: self._read(reply, training) if counts[n] == 1 else TWICE for n, reply in own}
+        return {node: reply for node, reply in own if counts[node] == 1}, read
+
+    def _read(self, message: Message, training: bool) -> Reply:
         if message.has_error():
             return Reply.failure(message.error.reason)
         content = message.content
@@ -192,32 +200,28 @@ class Defended(Controls, Strategy):
         return Reply(dict(metrics), arrays)
 
     def _rewrite(
-        self, records: Mapping[int, dict[str, Any]], answers: Mapping[int, Message]
+        self, checked: list[tuple[int, Metrics, ArrayRecord | None]], answers: Mapping[int, Message]
     ) -> list[Message]:
-        """Make replies of checked records. The one named "" gets the nodes' name for metrics."""
-        contents = {n: m.content for n, m in answers.items() if n in records and m.has_content()}
-        metrics_key = _usual_name((c.metric_records for c in contents.values()), "metrics")
-        messages = []
-        for node, checked in records.items():
-            content = RecordDict(dict(contents.get(node, RecordDict()).config_records))
-            content.update({name or metrics_key: record for name, record in checked.items()})
-            messages.append(Message(content, reply_to=self._sent[node]))
-        return messages
-
-    def _named(self, weights: Weights) -> Weights:
-        return {key: weights[name] for name, key in self._names.items()}
+        """Make replies of checked records, and add the errors, which a strategy may count."""
+        nodes = {node for node, *_ in checked}
+        sent = {n: m.content for n, m in answers.items() if n in nodes and m.has_content()}
+        naming = Naming(sent.values(), inner.setting(self.strategy, "arrayrecord_key", "arrays"))
+        bodies: list[tuple[int, Any]] = [
+            (node, naming.content(sent.get(node, RecordDict()), MetricRecord(metrics), arrays))
+            for node, metrics, arrays in checked
+        ]
+        bodies += [
+            (node, Error(message.error.code, Reply.failure(message.error.reason).fault))
+            for node, message in answers.items()
+            if message.has_error() and node not in nodes
+        ]
+        return [Message(body, reply_to=self._sent[node]) for node, body in bodies]
 
     def _pass_on(self, arrays: Mapping[str, bytes]) -> ArrayRecord:
         like = as_floats(self._round.model)
         return ArrayRecord(
             {name: to_array(arrays[key], like[key]) for name, key in self._names.items()}
         )
-
-
-def _usual_name(records: Iterable[Iterable[str]], default: str) -> str:
-    """Strategies need all replies to name a record alike, and may expect their clients' name."""
-    counts = Counter(name for names in records for name in names)
-    return max(sorted({default, *counts}), key=lambda name: (counts[name], name == default))
 
 
 class _PatientGrid:

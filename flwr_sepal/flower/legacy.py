@@ -1,6 +1,8 @@
 """The same defense for strategies of Flower's older API, `flwr.server.strategy`."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, Unpack
 
 import torch
@@ -18,22 +20,25 @@ from flwr.common import (
 )
 from flwr.server.client_manager import ClientManager
 from flwr.server.client_proxy import ClientProxy
+from flwr.server.compat.grid_client_proxy import GridClientProxy
 from flwr.server.strategy import Strategy
 from torch import nn
 
-from flwr_sepal.defense import Round
 from flwr_sepal.defense.rounds import Contribution
 from flwr_sepal.defense.screening import LARGEST_VALUE, Metrics, Reply
+from flwr_sepal.errors import SetupError
 from flwr_sepal.flower import inner
 from flwr_sepal.flower.arrays import NUMPY
-from flwr_sepal.flower.controls import Controls
-from flwr_sepal.flower.setup import PATIENCE, GuardOptions, array_names, make_guard, too_few_nodes
+from flwr_sepal.flower.deployed import forgiving
+from flwr_sepal.flower.setup import PATIENCE, GuardOptions, make_guard, too_few_nodes
+from flwr_sepal.flower.wrapper import TWICE, Wrapper
 from flwr_sepal.nn.images import Shape
 from flwr_sepal.nn.runtime import derive_seed
 from flwr_sepal.nn.weights import Weights, conform
 
 _COUNT, _LOSS = "num-examples", "sepal-loss"
 _OK = Status(Code.OK, "")
+_HIDDEN = "secure aggregation hides single updates"
 
 
 def _node(client: ClientProxy) -> int:
@@ -49,15 +54,45 @@ def _parameters(weights: Weights) -> Parameters:
     return ndarrays_to_parameters([value.numpy() for value in weights.values()])
 
 
-def _count(metrics: Metrics) -> int:
-    return max(1, round(metrics.pop(_COUNT)))
+def _result(parameters: Parameters, metrics: Metrics) -> FitRes:
+    """A weight that a defense gives may be a fraction, which Flower's arithmetic allows."""
+    metrics = dict(metrics)
+    return FitRes(_OK, parameters, _count(metrics), metrics)
 
 
-class LegacyDefended(Controls, Strategy):
+def _count(metrics: Metrics) -> Any:
+    count = metrics.pop(_COUNT)
+    return int(count) if count == int(count) else count
+
+
+def _needs_messages(defense: object, need: str) -> str:
+    return (
+        f"{type(defense).__name__} {need}, which needs Flower's Message API; "
+        "use the default defense, or a strategy from flwr.serverapp.strategy"
+    )
+
+
+@dataclass(frozen=True)
+class _Clients:
+    """A `Federation` whose nodes have no query handlers."""
+
+    manager: ClientManager
+    defense: object
+
+    def nodes(self) -> list[int]:
+        return sorted(map(_node, self.manager.all().values()))
+
+    def ask(self, action: str, models: Mapping[int, Any]) -> dict[int, dict[str, object]]:
+        raise SetupError(_needs_messages(self.defense, "consults nodes"))
+
+
+class LegacyDefended(Wrapper, Strategy):
     """What `Defended` returns for an older strategy. It takes the same arguments, and one more.
 
     With `secure_aggregation`, the server sees no single update, so the defense only purifies.
     """
+
+    strategy: Strategy
 
     def __init__(
         self,
@@ -73,15 +108,14 @@ class LegacyDefended(Controls, Strategy):
         if not isinstance(strategy, Strategy):
             problems.append("strategy must be an instance of a Flower strategy, not its class")
         if secure_aggregation and getattr(defense, "needs_updates", True):
-            problems.append(f"secure aggregation hides single updates; {inner.PURIFY_INSTEAD}")
+            problems.append(f"{_HIDDEN}; {inner.PURIFY_INSTEAD}")
         if getattr(defense, "sends_data", False):
-            problems.append(
-                f"{type(defense).__name__} sends data to nodes, which needs Flower's Message API; "
-                "use the default defense, or a strategy from flwr.serverapp.strategy"
-            )
-        self.strategy, self._secure, self._node_timeout = strategy, secure_aggregation, node_timeout
-        self.guard = make_guard(strategy, model, input_shape, problems, **options)
-        self._round = Round(0, {}, [], self.guard.bench)
+            problems.append(_needs_messages(defense, "sends data to nodes"))
+        if getattr(defense, "consults_nodes", False):
+            problems.append(_needs_messages(defense, "consults nodes"))
+        guard = make_guard(strategy, model, input_shape, problems, **options)
+        super().__init__(strategy, guard, node_timeout)
+        self._secure = secure_aggregation
         self._asked: dict[int, ClientProxy] = {}
 
     def initialize_parameters(self, client_manager: ClientManager) -> Parameters | None:
@@ -93,71 +127,69 @@ class LegacyDefended(Controls, Strategy):
     def configure_fit(
         self, server_round: int, parameters: Parameters, client_manager: ClientManager
     ) -> list[tuple[ClientProxy, FitIns]]:
-        if not self._round.number:
-            inner.refuse_outer_privacy(self._secure)
-        bench, sent = self.guard.bench, _numbered(parameters)
-        weights = {key: sent[name] for name, key in array_names(sent, bench).items()}
-        # Clients load these into the model and send its state back, so they use the model's dtypes.
-        weights = conform(weights, bench.classifier.model.state_dict())
-        self._round = Round(server_round, weights, [], bench)
+        self._open(server_round, _numbered(parameters), _Clients(client_manager, self.defense))
         self._wait(client_manager, "min_fit_clients")
         orders = self.strategy.configure_fit(server_round, parameters, client_manager)
         clients = {_node(client): client for client in client_manager.all().values()}
-        chosen = self.guard.choose(server_round, sorted(clients), len(orders))
-        if chosen and inner.samples_uniformly(self.strategy, "configure_fit"):
+        chosen = self.guard.choose(self._round.number, sorted(clients), len(orders))
+        if chosen and inner.is_built_in(self.strategy, "configure_fit"):
             orders = [(clients[n], order) for n, (_, order) in zip(chosen, orders, strict=True)]
-        self._asked = {_node(client): client for client, _ in orders}
-        return orders
+        return self._note(orders)
 
     def aggregate_fit(
         self, server_round: int, results: list[tuple[ClientProxy, FitRes]], failures: Sequence[Any]
     ) -> tuple[Parameters | None, dict[str, Scalar]]:
         keys, metrics = list(self._round.model), {}
+        # A privacy wrapper refuses any failure, but gets no change in place of each.
+        counted = not self.guard.terms.private or not inner.setting(
+            self.strategy, "accept_failures", True
+        )
 
-        def combine(results: list[tuple[ClientProxy, FitRes]]) -> Weights | None:
-            parameters, reported = self.strategy.aggregate_fit(server_round, results, [])
+        def aggregate(passed: list[tuple[ClientProxy, FitRes]]) -> Weights | None:
+            failed = list(failures) if counted else []
+            parameters, reported = self.strategy.aggregate_fit(server_round, passed, failed)
             metrics.update(reported)
-            if parameters is None:
-                return None
-            return dict(zip(keys, _numbered(parameters).values(), strict=True))
+            return None if parameters is None else _numbered(parameters)
 
-        def aggregate(contributions: list[Contribution]) -> Weights | None:
-            return combine(
+        def combine(contributions: list[Contribution]) -> Weights | None:
+            return aggregate(
                 [
                     (
                         self._asked[c.node],
-                        FitRes(
-                            _OK,
-                            Parameters([*c.arrays.values()], NUMPY),
-                            _count(c.metrics),
-                            c.metrics,
-                        ),
+                        _result(Parameters([*c.arrays.values()], NUMPY), c.metrics),
                     )
                     for c in contributions
                 ]
             )
 
-        if self._secure:  # every result holds the same sum
+        if self._secure:
             claims = {_node(c): Reply({**r.metrics, _COUNT: 1}) for c, r in results}
             shared = [
-                (self._asked[node], FitRes(_OK, results[0][1].parameters, _count(each), each))
+                (self._asked[node], _result(results[0][1].parameters, each))
                 for node, each in self.guard.evaluate(claims, claims).items()
             ]
-            weights = self.guard.conclude(self._round, combine(shared) if shared else None, {})
+            total = aggregate(shared) if shared else None
+            arrays = self._outgoing(
+                self.guard.conclude(self._round, total and self._named(total), {})
+            )
+        elif _hold_one_sum(results):
+            raise SetupError(
+                f"{_HIDDEN}; pass secure_aggregation=True to Defended, and {inner.PURIFY_INSTEAD}"
+            )
         else:
-            replies = _failed(failures) | {_node(c): _read(r, keys) for c, r in results}
-            weights = self.guard.train(self._round, self._asked, replies, aggregate)
+            replies = _replies(((client, _read(r, keys)) for client, r in results), failures)
+            arrays = self._train(self._asked, replies, combine)
         assert self.record is not None
-        return None if weights is None else _parameters(weights), metrics | self.record.metrics()
+        return None if arrays is None else _parameters(arrays), metrics | self.record.metrics()
 
     def configure_evaluate(
         self, server_round: int, parameters: Parameters, client_manager: ClientManager
     ) -> list[tuple[ClientProxy, EvaluateIns]]:
         if inner.setting(self.strategy, "fraction_evaluate", 1):
             self._wait(client_manager, "min_evaluate_clients")
-        orders = self.strategy.configure_evaluate(server_round, parameters, client_manager)
-        self._asked = {_node(client): client for client, _ in orders}
-        return orders
+        return self._note(
+            self.strategy.configure_evaluate(server_round, parameters, client_manager)
+        )
 
     def aggregate_evaluate(
         self,
@@ -165,24 +197,28 @@ class LegacyDefended(Controls, Strategy):
         results: list[tuple[ClientProxy, EvaluateRes]],
         failures: Sequence[Any],
     ) -> tuple[float | None, dict[str, Scalar]]:
-        replies = _failed(failures) | {
-            _node(client): Reply(
-                {**result.metrics, _COUNT: result.num_examples, _LOSS: result.loss}
-            )
-            if abs(result.loss) <= LARGEST_VALUE
-            else Reply(fault="the loss is NaN, infinite or enormous")
-            for client, result in results
-        }
+        replies = _replies(((client, _read_evaluation(r)) for client, r in results), failures)
         usable = [
             (self._asked[node], EvaluateRes(_OK, metrics.pop(_LOSS), _count(metrics), metrics))
             for node, metrics in self.guard.evaluate(self._asked, replies).items()
         ]
-        return self.strategy.aggregate_evaluate(server_round, usable, [])
+        return self.strategy.aggregate_evaluate(server_round, usable, list(failures))
 
     def evaluate(
         self, server_round: int, parameters: Parameters
     ) -> tuple[float, dict[str, Scalar]] | None:
         return self.strategy.evaluate(server_round, parameters)
+
+    def _named(self, arrays: Weights) -> Weights:
+        """Clients load the arrays into the model and send its state back, in the model's dtypes."""
+        return conform(super()._named(arrays), self.guard.bench.classifier.model.state_dict())
+
+    def _note(self, orders: list[tuple[ClientProxy, Any]]) -> list[tuple[ClientProxy, Any]]:
+        self._asked = {_node(client): client for client, _ in orders}
+        for client in self._asked.values():
+            if isinstance(client, GridClientProxy):
+                client.grid = forgiving(client.grid)
+        return orders
 
     def _wait(self, clients: ClientManager, minimum: str) -> None:
         needed = max(
@@ -200,7 +236,22 @@ def _read(result: FitRes, keys: Sequence[str]) -> Reply:
     return Reply({**result.metrics, _COUNT: result.num_examples}, arrays)
 
 
-def _failed(failures: Sequence[Any]) -> dict[int, Reply]:
+def _read_evaluation(result: EvaluateRes) -> Reply:
+    if not abs(result.loss) <= LARGEST_VALUE:
+        return Reply(fault="the loss is NaN, infinite or enormous")
+    return Reply({**result.metrics, _COUNT: result.num_examples, _LOSS: result.loss})
+
+
+def _replies(
+    read: Iterable[tuple[ClientProxy, Reply]], failures: Sequence[Any]
+) -> dict[int, Reply]:
     """An exception does not say whose it is, so that node counts as silent."""
-    pairs = (failure for failure in failures if isinstance(failure, tuple))
-    return {_node(client): Reply.failure(result.status.message) for client, result in pairs}
+    failed = (failure for failure in failures if isinstance(failure, tuple))
+    pairs = [*read, *((client, Reply.failure(result.status.message)) for client, result in failed)]
+    counts = Counter(_node(client) for client, _ in pairs)
+    return {_node(client): each if counts[_node(client)] == 1 else TWICE for client, each in pairs}
+
+
+def _hold_one_sum(results: Sequence[tuple[ClientProxy, FitRes]]) -> bool:
+    """Flower's secure aggregation puts the same object into every result, which no node can."""
+    return len(results) > 1 and all(r.parameters is results[0][1].parameters for _, r in results)

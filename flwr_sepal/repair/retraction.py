@@ -6,7 +6,7 @@ in the updates, so each one's part in the model and in the momentum can be follo
 leaves alone what is not: how an update moved later updates, and an optimizer's second moments.
 """
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -32,6 +32,20 @@ class Step:
     inflow: Tensor
     decay: float = 0.0
     gain: Tensor | float = 1.0
+
+
+class Optimizer:
+    """How a server turns a round's updates into a step. This one keeps nothing between rounds."""
+
+    def step(self, moved: Tensor, largest: Callable[[], Tensor]) -> Step:
+        """Explain how the parameters `moved`. `largest` gives each one's top weighted change."""
+        return Step(moved)
+
+    def amend(self, repair: Weights, momentum: Tensor | None) -> None:
+        """Add a repair to the server's own copy of the model, and `momentum` to its momentum."""
+
+    def undo(self) -> None:
+        """Forget the latest step."""
 
 
 @dataclass(eq=False)
