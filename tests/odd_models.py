@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import torch
 from torch import nn
 from torch.nn.utils import parametrizations
+from torch.utils.checkpoint import checkpoint
 
 SHAPE = (3, 8, 8)
 
@@ -91,7 +92,7 @@ class Overwriting(Net):
 
 
 class Caching(Net):
-    """Derives a weight once for evaluation, as LeViT does its attention biases."""
+    """Derives a weight once for evaluation."""
 
     kept = None
 
@@ -116,6 +117,11 @@ class Listing(Net):
         return nn.functional.linear(self.deep(maps).tanh().flatten(1), *self.last)
 
 
+class Checkpointing(Net):
+    def forward(self, images):
+        return checkpoint(self.head, self.features(images), use_reentrant=False)
+
+
 def weight_normed(norm):
     model = Net()
     norm(model.conv), norm(model.head)
@@ -131,6 +137,7 @@ HABITS = {
     "writes to inputs": Overwriting,
     "cache": Caching,
     "plain lists": Listing,
+    "checkpointing": Checkpointing,
 }
 """Each computes what `Net` does, with the same weights."""
 

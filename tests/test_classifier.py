@@ -21,6 +21,7 @@ from odd_models import (
 from torch import nn
 
 from flwr_sepal.errors import SetupError
+from flwr_sepal.models import cnn
 from flwr_sepal.nn.classifier import Classifier
 from flwr_sepal.nn.copying import copy_model
 from flwr_sepal.nn.engine import Engine
@@ -59,6 +60,15 @@ def test_logits_and_gradients_are_those_of_the_plain_model(name):
         plain.train()(images).square().sum().backward()
         torch.testing.assert_close(logits, plain(images))
         torch.testing.assert_close(classifier.model.conv.weight.grad, plain.conv.weight.grad)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize(
+    "wrap", [torch.jit.script, pytest.param(torch.compile, marks=pytest.mark.slow)]
+)
+def test_scripted_and_compiled_models(wrap):
+    other = lived_in(cnn(SHAPE, 5), SHAPE)
+    assert_computes(Classifier(wrap(cnn(SHAPE, 5)), SHAPE), snapshot(wrap(other)), other)
 
 
 @pytest.mark.parametrize("norm", WEIGHT_NORMS.values(), ids=WEIGHT_NORMS)

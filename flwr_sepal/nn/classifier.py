@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from flwr_sepal.errors import SetupError
 from flwr_sepal.nn.copying import copy_model
-from flwr_sepal.nn.habits import Habits, is_float32
+from flwr_sepal.nn.habits import Habits, is_float32, set_trainable
 from flwr_sepal.nn.images import Examples, Shape
 from flwr_sepal.nn.outputs import Output, log_probabilities  # noqa: F401
 from flwr_sepal.nn.runtime import with_gradients
@@ -70,7 +70,7 @@ class Classifier(nn.Module):
         self.eval()
         greys = torch.linspace(0, 1, 3).view(3, 1, 1, 1).expand(3, *shape)
         self.habits = Habits.of(self.model, model, (greys - self.mean) / self.std, output)
-        channels_last(self.model, shape)
+        channels_last(self, shape)
         reading = self.habits.reading
         self.classes, self.returns_probabilities = reading.classes, reading.softmax
         self.multi_label = reading.sigmoid is not None and reading.columns > 1
@@ -94,7 +94,7 @@ class Classifier(nn.Module):
         if self.habits.obstacle:
             raise SetupError(
                 "a trigger search needs the gradient of the class scores in the pixels, and "
-                f"{self.habits.obstacle}; write the model's forward pass in differentiable torch "
+                f"{self.habits.obstacle}; pass the bare model, in differentiable torch "
                 "operations, or choose a defense that searches for no trigger"
             )
 
@@ -130,8 +130,7 @@ class Classifier(nn.Module):
         try:
             for module in self.train().modules():
                 module.training &= module is not self.model and not list(module.children())
-            for weight in self.parameters():
-                weight.requires_grad_(weight.is_floating_point())
+            set_trainable(self, True)
             with with_gradients():
                 yield self
         finally:

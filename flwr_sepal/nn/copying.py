@@ -3,11 +3,11 @@
 import copy
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from flwr_sepal.errors import SetupError
-from flwr_sepal.nn.runtime import with_gradients
 
 Copied = TypeVar("Copied")
 
@@ -26,7 +26,7 @@ def copy_model(model: Copied, memo: dict[int, Any] | None = None) -> Copied:
     `weight_norm` derives, are copied without their history.
     """
     try:
-        with with_gradients(), _WithoutHistory():
+        with torch.inference_mode(False), torch.no_grad(), _WithoutHistory():
             return copy.deepcopy(model, memo)
     except (TypeError, RuntimeError, copy.Error) as error:
         raise SetupError(

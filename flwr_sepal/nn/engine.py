@@ -53,6 +53,11 @@ def _agree(found: Tensor, expected: Tensor) -> bool:
     return bool((found - expected).abs().max() <= slack)
 
 
+def _with_slope(model: Model, images: Tensor) -> tuple[Tensor, Tensor]:
+    logits = model(leaf := images.clone().requires_grad_())
+    return logits.detach(), torch.autograd.grad(logits.sum(), leaf)[0]
+
+
 class Engine:
     """Makes quick, frozen models out of weights, with gradients in the images only.
 
@@ -81,7 +86,7 @@ class Engine:
             if self.folded and (gpu if stacked is None else stacked):
                 self.stacked = self._passes(lambda: self._stack([weights] * 2))
 
-    @with_gradients()
+    @torch.inference_mode(False)
     def model(self, weights: Weights) -> Model:
         self._check(weights)
         if self.folded:
@@ -100,7 +105,7 @@ class Engine:
     def _one_by_one(self, members: Sequence[Weights]) -> Panel:
         return Panel.of(list(map(self.model, members)))
 
-    @with_gradients()
+    @torch.inference_mode(False)
     def _stack(self, members: Sequence[Weights]) -> Panel:
         for weights in members:
             self._check(weights)
@@ -116,18 +121,21 @@ class Engine:
         use plain copies from the first difference on.
 
         Untrained weights can hide one, so the check recurs, each time after twice as many models.
+        The backward pass counts too: a checkpointed layer reads its weights again there.
         """
         self._made += 1
         if not self.folded or self._made < self._next_check:
             return
-        with seeded("check"):  # the same draws, should the model make any
+        with seeded("check"), with_gradients():  # the same draws, should the model make any
             expected = self._original.load(weights).logits(self._images)
         if not expected.isfinite().all():
             return
         self._next_check = 2 * self._made
         try:
-            with seeded("check"), torch.no_grad():
-                same = _agree(self.folded(self.folded.fold(weights), self._images), expected)
+            with seeded("check"), with_gradients():
+                run = partial(self.folded, self.folded.fold(weights))
+                found, slope = _with_slope(run, self._images)
+            same = _agree(found, expected) and bool(slope.isfinite().all())
         except Exception:  # the model reads a layer that is gone, or must own its weights
             same = False
         if not same:
@@ -140,9 +148,7 @@ class Engine:
             panel = make()
             expected = torch.stack([self._original.logits(each) for each in images])
             same = _agree(panel.run(images), expected)
-            (slope,) = torch.autograd.grad(
-                panel.run(images.requires_grad_())[..., -1].sum(), images
-            )
+            _, slope = _with_slope(panel.run, images)
         except Exception:  # vmap refuses models that branch, and some layers refuse mixed types
             return False
         return same and bool(slope.isfinite().all())

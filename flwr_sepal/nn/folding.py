@@ -69,6 +69,7 @@ class Folded:
         self.pairs = foldable_pairs(self._shell)
         model = self._shell.model
         self._epsilons = {norm: model.get_submodule(norm).eps for norm in self.pairs.values()}
+        self._dtypes = {key: value.dtype for key, value in model.state_dict().items()}
         tensors = dict(chain(model.named_parameters(), model.named_buffers()))
         for conv, norm in self.pairs.items():
             bias = torch.zeros_like(tensors[f"{norm}.running_mean"])
@@ -86,10 +87,7 @@ class Folded:
 
     def fold(self, weights: Weights) -> Weights:
         """Turn the classifier's weights into those that a call takes."""
-        weights = {
-            key: value.to(self._device, torch.float32 if value.is_floating_point() else None)
-            for key, value in weights.items()
-        }
+        weights = {key: weights[key].to(self._device, dtype) for key, dtype in self._dtypes.items()}
         for conv, norm in self.pairs.items():
             weights[f"{conv}.weight"], weights[f"{conv}.bias"] = fuse_conv_bn_weights(
                 weights[f"{conv}.weight"],

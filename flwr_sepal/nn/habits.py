@@ -20,6 +20,8 @@ class Habits:
 
     output: Output | None = None
     reading: Reading = field(default_factory=Reading)
+    compiled: bool = False
+    """It went through `torch.compile`, which would compile anew for each kind of pass."""
     casts: bool = False
     """It casts its inputs to the type that its weights had."""
     overwrites: bool = False
@@ -38,7 +40,7 @@ class Habits:
         cls, model: nn.Module, original: nn.Module, inputs: Tensor, output: Output | None
     ) -> Self:
         """Study `model`, a float32 copy of `original` in evaluation mode, and freeze it."""
-        habits = cls(output)
+        habits = cls(output, compiled=any(hasattr(each, "_orig_mod") for each in model.modules()))
         try:
             habits, first = habits._first_pass(model, inputs)
         except SetupError:
@@ -50,7 +52,7 @@ class Habits:
                 "a copy of the model still computes with the original's weights, through a lambda "
                 "or an inner function; make that a method or a module"
             )
-        model.requires_grad_(False)
+        set_trainable(model, False)
         return habits._with_caches(model, inputs, first)._with_gradients(model, inputs)
 
     def logits(self, model: nn.Module, inputs: Tensor) -> Tensor:
@@ -62,6 +64,8 @@ class Habits:
         if self.caches:
             _empty_caches(model)
         with ExitStack() as overrides:
+            if self.compiled:
+                overrides.enter_context(torch.compiler.set_stance("force_eager"))
             if self.casts:
                 overrides.enter_context(KeepFloat32())
             if self.freezes and torch.is_grad_enabled():
@@ -86,8 +90,7 @@ class Habits:
             outputs, sigmoids = self._run(model, shown, True)
         habits = replace(self, overwrites=not shown.equal(inputs))
         if len(list(tensors_in(outputs))) > 1:  # their histories tell heads from features
-            for weight in _floats(model):
-                weight.requires_grad_()
+            set_trainable(model, True)
             with _explained(inputs):
                 outputs, sigmoids = replace(habits, freezes=True)._run(model, inputs, True)
         return replace(habits, reading=Reading.of(outputs, len(inputs), sigmoids)), trace
@@ -136,6 +139,12 @@ def is_float32(model: nn.Module) -> bool:
 
 def _floats(model: nn.Module) -> Iterator[Tensor]:
     return (each for each in model.parameters() if each.is_floating_point())
+
+
+def set_trainable(model: nn.Module, trained: bool) -> None:
+    """Unlike `requires_grad_`, this suits TorchScript and integer weights."""
+    for weight in _floats(model):
+        weight.requires_grad_(trained)
 
 
 def _empty_caches(model: nn.Module) -> None:

@@ -42,7 +42,8 @@ class Matcher:
     """A model's names and shapes, ready for many attempts."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._state = model.state_dict(keep_vars=True)
+        state = model.state_dict(keep_vars=True)
+        self._state = {key: each for key, each in state.items() if isinstance(each, Tensor)}
         self._start = _shared_start(self._state)
         self._parts = {key: _split(key) for key in self._state}
         self._words = {part for parts in self._parts.values() for part in parts}

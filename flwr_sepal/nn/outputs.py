@@ -61,11 +61,11 @@ class Reading:
 
     def logits(self, outputs: Any, sigmoid_inputs: Sequence[Tensor] = ()) -> Tensor:
         """Return a column for each class. One logit z becomes (0, z), with the same odds."""
-        if self.sigmoid is None:
-            scores = dict(tensors_in(outputs))[self.place]
-        else:
+        if self.sigmoid is not None:
             scores = sigmoid_inputs[self.sigmoid]
-        scores = scores.reshape(-1, self.columns).float()
+        else:
+            scores = dict(tensors_in(outputs))[self.place] if self.place else outputs
+        scores = (scores if scores.ndim == 2 else scores.reshape(-1, self.columns)).float()
         if self.columns == 1:
             return torch.cat([torch.zeros_like(scores), scores], 1)
         return log_probabilities(scores) if self.softmax else scores
