@@ -133,7 +133,10 @@ class SuDA(Defense):
         """Test one label's trigger against the sizes of all the others."""
         label = int(suspect.labels)
         listed = sizes.index_put((suspect.labels,), suspect.sizes).tolist()
-        index, evidence = anomaly_index(listed, label), {"trigger-sizes": listed}
+        index, evidence = (
+            anomaly_index(listed, label),
+            {"trigger-sizes": listed, "threshold": self.threshold},
+        )
         if math.isnan(index):
             return Verdict(False, "undecided: trigger sizes are equal or not numbers")
         if index <= self.threshold:
