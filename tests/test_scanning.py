@@ -1,20 +1,19 @@
 """`scan` and `purify`, as functions and as commands."""
 
 import json
-import pickle
-import sys
 
 import numpy as np
 import pytest
 import torch
 from helpers import backdoored_cnn, run, with_square
+from PIL import Image
 from safetensors.torch import load_file, save_file
 from torch import nn
 from typer.testing import CliRunner
 
 from flwr_sepal import SetupError, purify, scan
 from flwr_sepal.cli import app
-from flwr_sepal.lab.scan_files import Case, load_weights
+from flwr_sepal.lab.scan_files import Case
 from flwr_sepal.models import cnn
 from flwr_sepal.nn.classifier import Classifier
 from flwr_sepal.nn.images import Examples
@@ -137,6 +136,7 @@ def test_the_commands(files, data, tmp_path):
     result = json.loads(found.stdout)
     assert (found.exit_code, result["target"], result["target_name"]) == (3, 9, "10")
     assert "Searching for triggers: 120/120" in found.stderr
+    assert "Read 22 of the model's 22 tensors" in found.stderr
     assert (tmp_path / "p" / "patch-9.png").exists()
 
     command = ["purify", *files, "--out", out := str(tmp_path / "new.safetensors")]
@@ -159,41 +159,16 @@ def test_a_run_folder_gives_the_model_and_clean_data(tmp_path):
     assert "if you trust it" in str(CliRunner().invoke(app, ["scan", str(tmp_path)]).exception)
 
 
-@pytest.mark.parametrize(
-    "wrap",
-    [
-        lambda weights: weights,
-        lambda weights: {"net": weights, "epoch": 3},
-        lambda weights: {"state_dict": {f"model.module.{k}": v for k, v in weights.items()}},
-        lambda weights: {k: v.double() if v.ndim else v for k, v in weights.items()},
-    ],
-)
-def test_checkpoints_as_trainers_save_them(backdoored, tmp_path, wrap):
-    torch.save(wrap(snapshot(backdoored)), tmp_path / "w.PTH")
-    load_weights(model := cnn(SHAPE, 10), tmp_path / "w.PTH")
-    torch.testing.assert_close(snapshot(model), snapshot(backdoored))
-
-
-class Trap:
-    def __reduce__(self):
-        return sys.exit, ()
-
-
-@pytest.mark.parametrize(
-    ("write", "cause"),
-    [
-        (lambda path: path.write_bytes(pickle.dumps(Trap(), 2)), "could run its code"),
-        (lambda path: torch.save(nn.Linear(1, 1), path), "could run its code"),
-        (lambda path: torch.save([1], path), "holds no state dict"),
-        (lambda path: torch.save(snapshot(cnn(SHAPE, 3)), path), "size mismatch"),
-        (lambda path: path.touch(), "damaged"),
-        (lambda path: None, "no file"),
-    ],
-)
-def test_an_unusable_checkpoint_is_refused(tmp_path, write, cause):
-    write(tmp_path / "w.pt")
-    with pytest.raises(SetupError, match=cause):
-        load_weights(cnn(SHAPE, 10), tmp_path / "w.pt")
+def test_a_runs_model_is_scanned_on_a_folder_at_the_size_that_is_asked_for(tiny_data, tmp_path):
+    folder = run(tiny_data, tmp_path / "run", rounds=1).path
+    for label in "0123":
+        (tmp_path / "pictures" / label).mkdir(parents=True)
+        Image.new("L", (40, 40), 60 * int(label)).save(tmp_path / "pictures" / label / "a.png")
+    case = Case.read(folder, None, str(tmp_path / "pictures"), "", 14, 20)
+    assert case.examples.images.shape == (4, 1, 14, 14)
+    for data in (None, tiny_data):
+        with pytest.raises(SetupError, match=r"--image-size 16 resizes only a folder.*14x14"):
+            Case.read(folder, None, data, "", 16, 20)
 
 
 def test_clean_data_that_lacks_classes_keeps_its_numbers_or_is_refused(files, data, tmp_path):

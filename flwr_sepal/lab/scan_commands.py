@@ -68,6 +68,7 @@ def scan(
         pictures.mkdir(parents=True, exist_ok=True)
     with _progress() as show:
         case = Case.read(source, model, data, data_dir, image_size, images)
+        typer.echo(case.account, err=True)
         finding = flwr_sepal.scan(*case.arguments, **options, progress=show)
     for each in finding.triggers if pictures else ():
         name = f"{each.kind}-{'any' if each.target is None else each.target}.png"
@@ -103,6 +104,7 @@ def purify(
     out.parent.mkdir(parents=True, exist_ok=True)
     with _progress() as show:
         case = Case.read(source, model, data, data_dir, image_size, images)
+        typer.echo(case.account, err=True)
         finding = flwr_sepal.scan(*case.arguments, **options, progress=show)
         repaired = flwr_sepal.purify(*case.arguments, **options, finding=finding, progress=show)
         after = Subject.of(repaired, *case.arguments[1:], options["mean"], options["std"], None)
