@@ -126,7 +126,10 @@ class Roster:
                     f"only {len(nodes)} of {count} nodes connected in {self.settings.timeout:g} s"
                 )
                 if len(nodes) < (enough or count):
-                    raise SetupError(f"{lack}; start more nodes, lower clients, or raise timeout")
+                    raise SetupError(
+                        f"{lack}; start more nodes, lower clients, or raise timeout. Flower also "
+                        "refuses a node whose clock is 5 s ahead of the server's"
+                    )
                 log(WARNING, "Sepal starts anyway: %s", lack)
                 break
             if len(nodes) != reported:

@@ -1,4 +1,7 @@
-"""Keep a SuperNode of compose.yaml connected, for as long as the server's container runs."""
+"""Keep a SuperNode of compose.yaml connected, for as long as the server's container runs.
+
+It shares the server's host, and so its clock. services.site checks the clock of another host.
+"""
 
 import sys
 import threading
