@@ -19,8 +19,10 @@ RUN python -m pip install --no-cache-dir --no-deps /src \
     && chown 1000:1000 /sepal/keys /sepal/public \
     && chmod 700 /sepal/keys
 
+# The image has no C compiler, which torch's just-in-time CUDA kernels need.
 ENV PYTHONPATH=/src/docker \
     PYTHONUNBUFFERED=1 \
+    TORCH_DISABLE_NATIVE_JIT=1 \
     HOME=/tmp \
     USER=sepal \
     FLWR_TELEMETRY_ENABLED=0 \

@@ -69,6 +69,17 @@ class Factory:
 
     def load(self) -> Any:
         """Return the function or class."""
+        module = self.import_module()
+        try:
+            found = pkgutil.resolve_name(f"{module}:{self.name}")
+        except AttributeError:
+            found = None
+        if not callable(found) or hasattr(found, "_parameters"):  # an nn.Module is callable too
+            raise SetupError(f"{self.key}: {self.module} has no function or class {self.name}")
+        return found
+
+    def import_module(self) -> str:
+        """Import the module, and return its name in `sys.modules`."""
         if self.folder and not self.file:
             raise SetupError(f"{self.key}: there is no module {self.module} in {self.folder}")
         try:
@@ -80,16 +91,9 @@ class Factory:
             raise SetupError(
                 f"{self.key}: another module is already called {self.module}; rename yours"
             )
-        try:
-            found = pkgutil.resolve_name(f"{module}:{self.name}")
-        except AttributeError:
-            found = None
-        if not callable(found) or hasattr(found, "_parameters"):  # an nn.Module is callable too
-            raise SetupError(f"{self.key}: {self.module} has no function or class {self.name}")
-        return found
+        return module
 
     def _import(self) -> str:
-        """Import the module, and return its name in `sys.modules`."""
         if self.file is None or self.file.parent != self.folder:  # installed, or in a package
             return str(pkgutil.resolve_name(f"{self.module}:").__name__)
         # Named after its path, a user's attacks.py or random.py takes no other module's place.

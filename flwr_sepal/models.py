@@ -1,6 +1,7 @@
 """The built-in classifiers, for any image shape and class count, and the way to name others."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -85,14 +86,34 @@ def vgg(stages: Sequence[Sequence[int]], shape: Shape, classes: int) -> nn.Modul
     return nn.Sequential(*layers, *hidden, nn.Linear(512, classes))
 
 
-MODELS: dict[str, Callable[[Shape, int], nn.Module]] = {
-    "cnn": cnn,
-    "lenet": lenet,
-    "resnet10": partial(resnet, (1, 1, 1, 1)),
-    "resnet18": partial(resnet, (2, 2, 2, 2)),
-    "resnet34": partial(resnet, (3, 4, 6, 3)),
-    "vgg9": partial(vgg, ((32, 64), (128, 128), (256, 256))),
-    "vgg19": partial(vgg, ((64,) * 2, (128,) * 2, (256,) * 4, (512,) * 4, (512,) * 4)),
+@dataclass(frozen=True)
+class BuiltIn:
+    build: Callable[[Shape, int], nn.Module]
+    summary: str
+    paper: str = ""
+
+    def __call__(self, shape: Shape, classes: int) -> nn.Module:
+        return self.build(shape, classes)
+
+
+def _resnet(*depths: int) -> BuiltIn:
+    summary = f"ResNet-{2 * sum(depths) + 2}, with a 3x3 stem for small images."
+    return BuiltIn(partial(resnet, depths), summary, "He et al., 2016")
+
+
+def _vgg(*stages: Sequence[int]) -> BuiltIn:
+    summary = f"VGG-{sum(map(len, stages)) + 3} with BatchNorm."
+    return BuiltIn(partial(vgg, stages), summary, "Simonyan and Zisserman, 2014")
+
+
+MODELS = {
+    "cnn": BuiltIn(cnn, "Three convolution blocks and a dense layer; quick on a CPU."),
+    "lenet": BuiltIn(lenet, "LeNet-5 with ReLU and no BatchNorm.", "LeCun et al., 1998"),
+    "resnet10": _resnet(1, 1, 1, 1),
+    "resnet18": _resnet(2, 2, 2, 2),
+    "resnet34": _resnet(3, 4, 6, 3),
+    "vgg9": _vgg((32, 64), (128, 128), (256, 256)),
+    "vgg19": _vgg((64,) * 2, (128,) * 2, (256,) * 4, (512,) * 4, (512,) * 4),
 }
 
 

@@ -30,11 +30,14 @@ class Options(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _truth_is_no_number(cls, values: Any) -> Any:
-        # pydantic would read `rounds: yes` as 1; as a word it is refused wherever a number is due.
+    def _normalize(cls, values: Any) -> Any:
         if not isinstance(values, Mapping):
             return values
-        return {key: str(v).lower() if isinstance(v, bool) else v for key, v in values.items()}
+        # pydantic would read `rounds: yes` as 1; as a word it is refused wherever a number is due.
+        return {
+            kebab(str(key)): str(value).lower() if isinstance(value, bool) else value
+            for key, value in values.items()
+        }
 
     @classmethod
     def parse(cls, values: Mapping[str, Any], prefix: str = "") -> Self:
@@ -42,8 +45,11 @@ class Options(BaseModel):
         try:
             return cls.model_validate(values)
         except ValidationError as error:
-            problems = cls.explain(error)
-            raise SetupError(*(prefix + problem for problem in problems.values())) from None
+            whole = prefix.replace(".", ": ")  # for a problem of no single key
+            problems = [
+                (prefix if key else whole) + text for key, text in cls.explain(error).items()
+            ]
+            raise SetupError(*problems) from None
 
     @classmethod
     def explain(cls, error: ValidationError) -> dict[str, str]:
@@ -58,7 +64,11 @@ class Options(BaseModel):
                 continue
             need = fault["msg"].removeprefix("Input ").removeprefix("Value error, ")
             need = need.split(", unable to")[0]
-            if key in problems:  # another branch of a union
+            if not key:
+                problems[key] = need
+            elif fault["type"] == "missing":
+                problems[key] = f"{key} has no default; set it"
+            elif key in problems:  # another branch of a union
                 problems[key] += f", or {need.removeprefix('should be ')}"
             else:
                 problems[key] = f"{key}={fault['input']!r} {need}"
@@ -66,6 +76,8 @@ class Options(BaseModel):
 
     @classmethod
     def _locate(cls, location: tuple[int | str, ...]) -> tuple[type["Options"], list[str]]:
+        if not location:
+            return cls, []
         key = kebab(str(location[0]))
         field = cls.model_fields.get(key.replace("-", "_"))
         nested = field.annotation if field else None

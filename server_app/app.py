@@ -2,6 +2,7 @@
 
 import time
 from logging import INFO
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,20 +12,24 @@ from flwr.serverapp import Grid, ServerApp
 from safetensors.torch import save
 
 from client_app.catalog import CATALOG
-from flwr_sepal import RunError, SetupError
+from flwr_sepal import RunError
 from flwr_sepal.lab import (
     SCORED_ROUNDS,
     Board,
     Campaign,
     Checkpoint,
     Exhibitor,
+    Provenance,
     RunFolder,
     Settings,
     Task,
     build_strategy,
     check,
+    claim_folder,
     evenly_spaced,
+    fingerprints,
     progress_line,
+    refuse_changed_inputs,
     refuse_changes,
     summarize,
     to_record,
@@ -43,7 +48,7 @@ app = ServerApp()
 def main(grid: Grid, context: Context) -> None:
     asked, faults = Settings.salvage(context.run_config)
     torch.set_num_threads(asked.threads)
-    folder, roster = RunFolder.claim(asked.out, asked.resume), Roster(grid, asked)
+    folder, roster = claim_folder(asked.out, asked.resume), Roster(grid, asked)
     mistyped = {key: value for key, value in context.run_config.items() if key in faults}
     values = with_stored_options(folder, roster.settings.model_dump()) | mistyped
     settings = check(values, catalog=CATALOG)
@@ -59,8 +64,13 @@ class Run:
 
     def __init__(self, task: Task, roster: Roster, folder: RunFolder) -> None:
         self.settings, self.roster, self.folder = task.settings, roster, folder
-        self.checkpoint, self.fingerprint = Checkpoint(folder.checkpoint_path), task.fingerprint()
+        log(INFO, "Sepal read %s", task.dataset.describe())
+        self.checkpoint = Checkpoint(folder.checkpoint_path)
+        self.fingerprints = fingerprints(task, CATALOG)
+        self.keys = Provenance(CATALOG, Path(__file__).parents[1]).of(task)
         saved, model = self.checkpoint.load(), task.initial_model()
+        if saved:
+            refuse_changed_inputs(task, self.fingerprints, saved)
         # Clients know the seed, so only a simulation may derive the defense's secret from it.
         secret = str(derive_seed(self.settings.seed, "secret")) if roster.simulated else None
         self.strategy = build_strategy(task, saved["secret"] if saved else secret, CATALOG)
@@ -95,7 +105,8 @@ class Run:
             log(INFO, "Sepal %s", progress_line(row, self.settings.rounds))
         self.exhibitor.write_report(self.folder, self.weights, self.strategy.guard.surrogate)
         runtime = {"grid": type(self.roster.grid).__name__, "device": default_device().type}
-        summary = summarize(self.folder.rounds()) | runtime | {"settings": self.settings.portable()}
+        origin = {"settings": self.settings.portable(), "keys": self.keys}
+        summary = summarize(self.folder.rounds()) | runtime | origin
         self.folder.finish(save(self.weights, self.folder.metadata), summary)
 
     def _play(self, number: int) -> dict[str, Any]:
@@ -127,7 +138,7 @@ class Run:
     def _state(self) -> dict[str, Any]:
         return {
             "round": self.done,
-            "data": self.fingerprint,
+            **self.fingerprints,
             "secret": self.strategy.guard.secret,
             "model": self.weights,
             "defense": self.strategy.defense.state(),
@@ -136,11 +147,6 @@ class Run:
         }
 
     def _restore(self, saved: dict[str, Any]) -> None:
-        if saved["data"] != self.fingerprint:
-            raise SetupError(
-                f"dataset={self.settings.dataset!r} has changed since this run began; "
-                "put the earlier data back, or choose another folder"
-            )
         self.done, self.weights = saved["round"], saved["model"]
         self.strategy.defense.restore(saved["defense"])
         self.exhibitor.effect, self.exhibitor.attention = saved.get("attention", (-1.0, ""))

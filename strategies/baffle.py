@@ -53,6 +53,10 @@ class Baffle(Defense):
     _accepted: dict[str, Weights] = PrivateAttr(default_factory=dict)
     _seen: dict[int, set[str]] = PrivateAttr(default_factory=dict)
 
+    @property
+    def consults_nodes(self) -> bool:
+        return True
+
     def purify(self, round: Round, aggregate: Weights) -> Repair:
         votes = []
         if len(self._accepted) >= min(self.warm_up, self.look_back):

@@ -1,6 +1,9 @@
 """Small stand-ins that several test files share."""
 
 import copy
+import re
+import subprocess
+import sys
 from contextlib import nullcontext
 from pathlib import Path
 from unittest import mock
@@ -31,6 +34,26 @@ QUICK = {
 }
 QUICK |= {"suda-efficient": QUICK["suda"], "suda+flsad": dict(QUICK)}
 """Options that make the costly defenses brief."""
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
+
+
+def install_wheel(folder):
+    """Build the wheel and install it alone. Returns the folder to put on the path."""
+    build = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", folder]
+    subprocess.run(build, cwd=ROOT, check=True)
+    pip = [sys.executable, "-m", "pip", "install", "-q", "--no-index", "--no-deps", "--no-compile"]
+    subprocess.run([*pip, "--target", folder / "site", *folder.glob("*.whl")], check=True)
+    return folder / "site"
+
+
+def outside_attack(folder):
+    """Write a user's own subclass of a built-in attack. Returns the setting that names it."""
+    code = "from flwr_sepal.attacks.a3fl import A3FL\n\nclass Brief(A3FL):\n    steps: int = 2\n"
+    (folder / "attacks.py").write_text(code)
+    return f"{folder / 'attacks.py'}:Brief"
 
 
 class Nodes(ExchangeGrid):

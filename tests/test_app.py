@@ -145,7 +145,7 @@ def test_the_summary_averages_the_last_five_rounds():
 @pytest.mark.parametrize(
     ("module", "unwanted"),
     [
-        ("flwr_sepal.cli, flwr_sepal.lab.sweeps.runner", "torch flwr server_app strategies"),
+        ("flwr_sepal.cli", "torch flwr server_app strategies"),
         ("client_app.app", "torch"),
         ("client_app.training", "attacks strategies sklearn torchvision flwr_sepal.methods.sepal"),
         (

@@ -58,8 +58,14 @@ def test_every_attack_plants_its_backdoor(trained, name):
 @pytest.mark.parametrize("trigger", ["blend", "lira"])
 def test_every_attack_composes_with_other_triggers_and_surrogate_data(trained, name, trigger):
     loss = SurrogateLoss(make_surrogate(SHAPE, 4, 40, "noise"))
-    attack, scene = stage(trained, name, trigger, data=trained[1][:20], surrogate_loss=loss)
-    assert 0 < distance(scene, attack.run(scene)) < 100
+    disobedience = []
+    for ratio in (0.0, 0.5):  # the same attack, without and with poisoned examples
+        changes = {"data": trained[1][:64], "surrogate_loss": loss, "poison_ratio": ratio}
+        attack, scene = stage(trained, name, trigger, **changes)
+        with seeded("same"):
+            scene.model.load_state_dict(attack.run(scene))
+        disobedience.append(float(scene.backdoor.loss(scene.model.eval(), scene.data).detach()))
+    assert disobedience[1] < 0.6 * disobedience[0]
 
 
 @pytest.mark.parametrize("name", TRIGGERS)

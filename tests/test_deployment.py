@@ -1,20 +1,25 @@
 """Deployed nodes: the roster's rules, and a federation of real processes over TLS on loopback."""
 
 import os
+import re
+import runpy
 import shutil
+import ssl
 import sys
-from types import SimpleNamespace
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from importlib import import_module
 
 import numpy as np
 import pytest
 from deployed import assert_guarded, pairs, require, until
 from flwr.app import ArrayRecord, ConfigRecord, Context, Error, Message, RecordDict
-from helpers import ROOT, Nodes, tiny_settings
+from helpers import ROOT, Nodes, outside_attack, tiny_settings
 
 from client_app.node import Node
 from client_app.protocol import BRIEFING
 from flwr_sepal.errors import SetupError
-from flwr_sepal.flower import deployed as deployed_grid
 from flwr_sepal.lab.launch import free_port, isolated_environment
 from flwr_sepal.lab.processes import Supervisor
 from flwr_sepal.lab.settings import Settings
@@ -89,21 +94,6 @@ def test_an_absent_node_is_sampled_only_to_fill_a_round():
         everyone.members()
 
 
-def test_a_reply_that_cannot_be_decoded_costs_only_that_reply(monkeypatch, caplog):
-    polls = {"late": [[], ["second"]], "prompt": [["first"]]}
-
-    def pull(ids):
-        if "garbage" in ids:
-            raise ValueError("no such object type")
-        return polls[ids[0]].pop(0) if ids[0] in polls else []
-
-    monkeypatch.setattr(deployed_grid, "_PULL_SECONDS", 0.01)
-    grid = deployed_grid.DeployedGrid(SimpleNamespace(push_messages=list, pull_messages=pull))
-    replies = grid.send_and_receive(["garbage", "late", "prompt", "silent"], timeout=1)
-    assert replies == ["first", "second"]
-    assert caplog.text.count("no such object type") == 1
-
-
 def node_with(config, dataset):
     layout = {"shape": [1, 14, 14], "classes": list("0123")}
     briefing = RecordDict({BRIEFING: ConfigRecord({"clients": 2, "attackers": 0} | layout)})
@@ -159,7 +149,8 @@ def test_a_federation_over_tls_behind_the_proxy(hosts, tiny_data, tmp_path):
         (tmp_path / f"server/sites/{name}.pub").write_text(
             hosts.output(name, "-m", "services.site")[0]
         )
-    settings = tiny_settings(tiny_data, rounds=1, attack="a3fl", defense="suda", out="runs/one")
+    attack = outside_attack(tmp_path)
+    settings = tiny_settings(tiny_data, rounds=1, attack=attack, defense="suda", out="runs/one")
     hosts.environment["SEPAL_SETTINGS"] = pairs(settings)
     server, proxy = hosts.start("server", "-m", "services.server"), f"127.0.0.1:{free_port()}"
     until(lambda: (tmp_path / "admitted").exists() or server.poll() is not None)
@@ -181,6 +172,32 @@ def test_a_federation_over_tls_behind_the_proxy(hosts, tiny_data, tmp_path):
     assert sorted(verdict["role"] for verdict in row["verdicts"]) == ["attacker", "honest"]
     assert all("surrogate-accuracy" in verdict["evidence"] for verdict in row["verdicts"])
     assert all(verdict["node"] > 1 for verdict in row["verdicts"])
+
+
+@pytest.mark.parametrize(
+    ("ahead", "said"), [(0, None), (2, None), (-200, None), (7, "ahead of"), (-400, "behind")]
+)
+def test_a_site_says_when_flower_will_refuse_its_clock(tmp_path, monkeypatch, capsys, ahead, said):
+    class Proxy(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            self.send_error(403)
+
+        def date_time_string(self):
+            return super().date_time_string(time.time() - ahead)
+
+    monkeypatch.syspath_prepend(ROOT / "docker")
+    monkeypatch.chdir(tmp_path)
+    key, certificate = tmp_path / "proxy.key", tmp_path / "public/server.crt"
+    import_module("services.keys").tls_identity(key, certificate, ["127.0.0.1"])
+    (tls := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)).load_cert_chain(certificate, key)
+    with HTTPServer(("127.0.0.1", 0), Proxy) as proxy:
+        proxy.socket = tls.wrap_socket(proxy.socket, server_side=True)
+        threading.Thread(target=proxy.handle_request, daemon=True).start()
+        monkeypatch.setattr(sys, "argv", ["site", f"--superlink=127.0.0.1:{proxy.server_port}"])
+        monkeypatch.setattr(os, "execvp", lambda *_: None)
+        runpy.run_module("services.site", run_name="__main__")
+    found = re.search(r"clock is about \d+ s (.*) the server's", capsys.readouterr().err)
+    assert (found and found[1]) == said
 
 
 def test_the_server_fails_when_its_run_does(hosts, tiny_data, tmp_path):

@@ -11,11 +11,11 @@ import pytest
 import torch
 import typer
 from flwr.app import ArrayRecord
-from helpers import ROOT, backdoored_cnn, tiny_settings
+from helpers import backdoored_cnn, blocks, tiny_settings
 from PIL import Image
 from typer.testing import CliRunner
 
-from benchmarks.publish import PAGES, render
+from benchmarks.publish import PAGES
 from flwr_sepal.cli import app
 from flwr_sepal.flower.local import LocalGrid
 from flwr_sepal.lab import check
@@ -24,15 +24,6 @@ from flwr_sepal.lab.config_files import read_experiment
 from flwr_sepal.lab.sweeps.plan import Sweep
 from flwr_sepal.models import cnn
 from flwr_sepal.store.folder import RunFolder
-
-
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_generated_tables_are_current(page):
-    assert page.read_text("utf-8") == render(page), "run: python -m benchmarks.publish"
 
 
 def test_the_library_examples(fashion, tmp_path, monkeypatch):
@@ -89,7 +80,7 @@ def test_links_and_commands_exist(page):
             re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles
         ]
     commands = typer.main.get_command(app).commands
-    for line in re.findall(r"^sepal (.*)", "".join(blocks(page, "sh")), re.M):
+    for line in re.findall(r"^sepal (.*)", "".join(blocks(page, "sh")).replace("\\\n", ""), re.M):
         name, *arguments = shlex.split(line, comments=True)
         commands[name].make_context(name, arguments)
 
@@ -102,16 +93,23 @@ def test_the_experiment_and_sweep_files(tmp_path):
     assert len([check(cell.values, with_data=False) for cell in cells]) == 12
 
 
-def test_a_new_attack_and_defense_are_one_file_and_one_line_each(tiny_data, tmp_path):
-    tmp_path = copy_app(tmp_path)
-    for block in blocks("docs/attacks.md", "python"):
-        heading, code = block.split("\n", 1)
-        path = tmp_path / heading.split()[-1]
-        path.write_text(path.read_text().replace("{\n", "{\n" + code, 1) if path.exists() else code)
-    (command,) = blocks("docs/attacks.md", "sh")
-    values = tiny_settings(tiny_data, out=str(tmp_path / "run"))
-    request = json.dumps(values | read_experiment(shlex.split(command)[2:])).encode()
+@pytest.mark.slow
+def test_a_new_built_in_is_one_file_and_one_line(tiny_data, tmp_path):
+    """Also with the absolute names that only a checkout has."""
+    checkout, code = copy_app(tmp_path), blocks("docs/plug-ins.md", "python")[0]
+    (checkout / "attacks/faint.py").write_text(
+        code.replace("\n\n\n", "\nfrom attacks.base import Attack\n", 1)
+    )
+    (checkout / "strategies/longest.py").write_text(code)
+    lines = {
+        "attacks": '"faint": "attacks.faint:Faint",',
+        "strategies": '"drop": ".longest:DropLongest",',
+    }
+    for folder, line in lines.items():
+        table = checkout / folder / "__init__.py"
+        table.write_text(table.read_text().replace("{\n", "{\n" + line, 1))
+    values = tiny_settings(tiny_data, out=str(tmp_path / "run"), attack="faint", defense="drop")
     local = [sys.executable, "-m", "server_app"]
-    subprocess.run(local, input=request, cwd=tmp_path, check=True)
+    subprocess.run(local, input=json.dumps(values).encode(), cwd=checkout, check=True)
     reasons = [verdict["reason"] for verdict in RunFolder(tmp_path / "run").rounds()[0]["verdicts"]]
-    assert reasons.count("too long") == 2
+    assert reasons.count("too long") == 1

@@ -11,13 +11,15 @@ import uuid
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, run, tiny_settings
+from helpers import ROOT, blocks, run, tiny_settings
 from hypothesis import given
 from hypothesis import strategies as st
 from test_runtime import SEPAL, survivors
 
 from flwr_sepal import SetupError
 from flwr_sepal.errors import RunError
+from flwr_sepal.factories import Factory
+from flwr_sepal.lab.preflight import check_run
 from flwr_sepal.lab.processes import Supervisor
 from flwr_sepal.store import files as storage
 from flwr_sepal.store import folder as folders
@@ -93,7 +95,8 @@ def test_a_crash_or_a_full_disk_in_the_middle_of_any_write(
                 patch.setattr(module, "write_durably", tear)
             with pytest.raises((Crash, RunError, OSError)):
                 run(tiny_data, tmp_path / str(fatal))
-        assert outcome(run(tiny_data, tmp_path / str(fatal), resume=True)) == whole
+        began = (tmp_path / str(fatal) / "config.yaml").exists()
+        assert outcome(run(tiny_data, tmp_path / str(fatal), resume=began)) == whole
 
 
 def test_changes_are_refused_by_name_and_nothing_is_overwritten(tiny_data, tmp_path, monkeypatch):
@@ -116,6 +119,43 @@ def test_changes_are_refused_by_name_and_nothing_is_overwritten(tiny_data, tmp_p
         with pytest.raises(SetupError, match="finished run"):
             run(data, out, resume=resume, defense="sepal")
     assert outcome(RunFolder(out)) == before
+
+
+@pytest.mark.parametrize(
+    ("left", "cause"), [([], "does not exist"), (["flower.log"], "no run began")]
+)
+def test_resuming_where_no_run_began_starts_none(tiny_data, tmp_path, left, cause):
+    out = tmp_path / "run"
+    for name in left:
+        out.mkdir()
+        (out / name).touch()
+    with pytest.raises(SetupError, match=cause):
+        check_run({"out": str(out), "resume": True})
+    with pytest.raises(SetupError, match=cause):
+        run(tiny_data, out, resume=True)
+    assert [path.name for path in out.glob("*")] == left
+
+
+@pytest.mark.parametrize(
+    ("key", "name"),
+    [("model", "net"), ("attack", "Faint"), ("trigger", "Frame"), ("defense", "DropLongest")],
+)
+def test_edited_code_is_refused_by_name(tiny_data, tmp_path, monkeypatch, key, name):
+    own, neighbour, out = tmp_path / "own.py", tmp_path / f"{key}_parts.py", tmp_path / "run"
+    code = f"{blocks('docs/plug-ins.md', 'python')[0]}\nfrom {neighbour.stem} import net\n"
+    parts = "from flwr_sepal.models import cnn as net\n"
+    own.write_text(code)
+    neighbour.write_text(parts)
+    settings = {key: str(Factory.parse(f"{own}:{name}", tmp_path))}
+    cut_off(monkeypatch, tiny_data, out, 1, **settings)
+    for file, original in ((own, code), (neighbour, parts)):
+        file.write_text(original + "WIDTH = 2\n")
+        with pytest.raises(SetupError, match=f"^{key}=.* has changed since"):
+            check_run({"out": str(out), "resume": True})
+        with pytest.raises(SetupError, match=f"^{key}=.* has changed since"):
+            run(tiny_data, out, resume=True, **settings)
+        file.write_text(original + "# a comment changes nothing\n")
+    assert len(run(tiny_data, out, resume=True, **settings).rounds()) == 2
 
 
 @given(

@@ -1,17 +1,19 @@
 """Runs through the real Flower runtime, on loopback only."""
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import uuid
-import zipfile
+from pathlib import Path
 
 import psutil
 import pytest
 import tomli_w
 import yaml
-from helpers import ROOT, run, tiny_settings
+from helpers import ROOT, install_wheel, outside_attack, run, tiny_settings
 
 from flwr_sepal.lab.launch import free_port, isolated_environment
 from flwr_sepal.lab.processes import Supervisor
@@ -36,6 +38,8 @@ def run_config(tmp_path, values):
 def test_flwr_run_in_the_checkout_on_its_default_two_nodes(tiny_data, tmp_path):
     """Flower's dependency step stays on, offline: it must find nothing to install."""
     mark, settings = str(uuid.uuid4()), {"defense": "suda+flsad", "clients": "auto"}
+    (tmp_path / "own").mkdir()
+    settings["attack"] = outside_attack(tmp_path / "own")
     environment = isolated_environment(tmp_path) | {"MARK": mark, "UV_OFFLINE": "1"}
     environment["FLWR_LOCAL_SUPERLINK_HTTP_API_PORT"] = str(free_port())
     del environment["FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION"]
@@ -52,22 +56,24 @@ def test_flwr_run_in_the_checkout_on_its_default_two_nodes(tiny_data, tmp_path):
 
 
 def test_sepal_run_from_a_wheel_equals_the_in_process_grid(tiny_data, tmp_path):
-    build = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path]
-    subprocess.run(build, cwd=ROOT, check=True)
-    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
-        assert {name.split("/")[0].split("-")[0] for name in wheel.namelist()} == {"flwr_sepal"}
-        wheel.extractall(tmp_path / "site")
-    settings = {"defense": "suda+flsad", "clients": 6, "per_round": 4, "attack": "a3fl"}
+    site = install_wheel(tmp_path)
+    assert {path.name.split("-")[0] for path in site.iterdir()} == {"flwr_sepal", "bin"}
+    settings = {"defense": "suda+flsad", "clients": 6, "per_round": 4}
+    settings["attack"] = outside_attack(tmp_path)
     (tmp_path / "e.yaml").write_text(yaml.safe_dump(tiny_settings(tiny_data, **settings)))
-    mark = str(uuid.uuid4())
+    mark, scratch = str(uuid.uuid4()), tempfile.mkdtemp()  # short enough for Ray's sockets
     shown = subprocess.check_output(
         [*SEPAL, "run", "e.yaml", "seed=3", "--out", "my run"],
         cwd=tmp_path,
-        env=os.environ | {"PYTHONPATH": str(tmp_path / "site"), "MARK": mark},
+        env=os.environ
+        | {"PYTHONPATH": str(site), "MARK": mark, "RAY_TMPDIR": scratch, "TMPDIR": scratch},
         text=True,
         timeout=400,
     )
+    assert "600" in shown.partition("round 1/2")[0]  # the training images
     assert "round 2/2  MA" in shown
+    assert not [*Path(scratch).glob("ray*"), *Path(scratch).glob("sepal*")]
+    shutil.rmtree(scratch)
     assert not survivors(mark)
     real, local = RunFolder(tmp_path / "my run"), run(tiny_data, tmp_path / "l", seed=3, **settings)
     assert real.model_path.read_bytes() == local.model_path.read_bytes()

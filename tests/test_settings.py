@@ -99,6 +99,11 @@ def test_a_bad_file_is_refused_with_its_cause(tmp_path, text, cause):
         read_experiment([str(tmp_path / "e.yaml")])
 
 
+def test_aliases_within_the_limits_work(tmp_path):
+    (tmp_path / "e.yaml").write_text("a: &shared {steps: 5}\nb: {<<: *shared, samples: 6}\n")
+    assert read_experiment([str(tmp_path / "e.yaml")])["b"] == {"steps": 5, "samples": 6}
+
+
 def test_pairs_override_the_file_and_paths_start_where_they_were_written(tmp_path, monkeypatch):
     (tmp_path / "sub").mkdir()
     text = "dataset: d.npz\ndefense: suda\ndefense-options: {steps: 5, samples: 6}\n"

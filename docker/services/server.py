@@ -10,8 +10,8 @@ from flwr_sepal.errors import RunError, SetupError
 from flwr_sepal.lab.config_files import read_experiment
 from flwr_sepal.lab.preflight import check
 from flwr_sepal.lab.processes import Supervisor
+from flwr_sepal.lab.resuming import claim_folder
 from flwr_sepal.lab.settings import Settings
-from flwr_sepal.store.folder import RunFolder
 from services.enrolment import collect
 from services.superlink import SuperLink
 
@@ -23,8 +23,8 @@ def main() -> None:
     keys = {path.name: path.read_bytes() for path in sorted(Path("sites").glob("*.pub"))}
     settings = _settings(sum(replicas.values()) + len(keys), replicas["malicious"])
     keys |= collect(replicas, settings.timeout)
-    with tempfile.TemporaryDirectory() as home, Supervisor() as supervisor:
-        link, admitted = SuperLink(supervisor, Path(home)), 0
+    with Supervisor() as supervisor:
+        link, admitted = SuperLink(supervisor, supervisor.scratch()), 0
         for name, key in keys.items():
             try:
                 print(f"Sepal admitted {name} as node {link.register(key)}")
@@ -52,7 +52,7 @@ def _settings(nodes: int, malicious: int) -> Settings:
     values = _DEFAULTS | ({} if malicious else {"attack": "none"}) | asked
     values |= {"clients": nodes, "attackers": malicious}
     settings, runs = check(values).fitted(), Path("runs").resolve()
-    out = Path(settings.out or RunFolder.claim("").path)
+    out = claim_folder(settings.out, settings.resume).path
     if runs not in out.parents:
         raise SetupError(f"out={out} would not reach the host; name a folder under runs/")
     if not os.access(runs, os.W_OK):

@@ -75,7 +75,7 @@ class Trigger(nn.Module):
         _, *arguments = inspect.signature(cls, eval_str=True).parameters.values()
         fields: dict[str, Any] = {
             each.name: (
-                Any if each.annotation is each.empty else each.annotation,
+                _type_of(each),
                 ... if each.default is each.empty else each.default,
             )
             for each in arguments
@@ -85,6 +85,13 @@ class Trigger(nn.Module):
 
     def project(self) -> None:
         """Bring the parameters back within bounds after a tuning step."""
+
+
+def _type_of(argument: inspect.Parameter) -> Any:
+    """Without an annotation, an option has the type of its default."""
+    if argument.annotation is not argument.empty:
+        return argument.annotation
+    return Any if argument.default in (argument.empty, None) else type(argument.default)
 
 
 class Overlay(Trigger):

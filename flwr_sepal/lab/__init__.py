@@ -13,7 +13,9 @@ if TYPE_CHECKING:
     from flwr_sepal.lab.campaign import SHOT_LEAD, Campaign
     from flwr_sepal.lab.evidence import Board, Exhibitor
     from flwr_sepal.lab.preflight import check
+    from flwr_sepal.lab.provenance import Provenance
     from flwr_sepal.lab.registry import Catalog, Entry, NameTable
+    from flwr_sepal.lab.resuming import claim_folder, fingerprints, refuse_changed_inputs
     from flwr_sepal.lab.settings import Settings
     from flwr_sepal.lab.stored_settings import refuse_changes, with_stored_options
     from flwr_sepal.lab.strategy import build_strategy
@@ -32,7 +34,9 @@ __all__, __getattr__ = exports(
         "lab.campaign": "SHOT_LEAD Campaign",
         "lab.evidence": "Board Exhibitor",
         "lab.preflight": "check",
+        "lab.provenance": "Provenance",
         "lab.registry": "Catalog Entry NameTable",
+        "lab.resuming": "claim_folder fingerprints refuse_changed_inputs",
         "lab.settings": "Settings",
         "lab.stored_settings": "refuse_changes with_stored_options",
         "lab.strategy": "build_strategy",

@@ -1,9 +1,7 @@
 """What a run shows besides its numbers: the exhibits of its report, and TensorBoard's curves."""
 
-from logging import WARNING
+import logging
 from pathlib import Path
-
-from flwr.common import log
 
 from flwr_sepal.defense.journal import Repaired
 from flwr_sepal.lab.campaign import Campaign
@@ -54,7 +52,7 @@ class Exhibitor:
             folder.add_exhibits(self._exhibits(weights, surrogate).model_dump(mode="json"))
             write_reports([folder.path])
         except Exception as error:
-            log(WARNING, "Sepal could not write the report: %r", error)
+            logging.getLogger("flwr").warning("Sepal could not write the report: %r", error)
 
     def _exhibits(self, weights: Weights, surrogate: Examples | None) -> Exhibits:
         dataset, attacked = self.task.dataset, bool(self.task.settings.malicious)

@@ -9,20 +9,19 @@ import socket
 import subprocess
 import sys
 import sysconfig
-import tempfile
 import threading
 from collections.abc import Callable
+from importlib.util import find_spec
 from pathlib import Path
 from typing import IO, Any
 
 import tomli_w
-import torch
 
-from flwr_sepal.errors import RunError
+from flwr_sepal.errors import RunError, SetupError
 from flwr_sepal.lab.app import OFF_SWITCHES, copy_app
 from flwr_sepal.lab.processes import Supervisor
 from flwr_sepal.lab.settings import Settings
-from flwr_sepal.nn.runtime import default_device
+from flwr_sepal.nn.runtime import gpu_count
 from flwr_sepal.store.folder import Row, RunFolder, progress_line
 
 _POLL_SECONDS = 0.3
@@ -52,8 +51,13 @@ def free_port() -> int:
         return int(listener.getsockname()[1])
 
 
-def count_gpus() -> int:
-    return torch.cuda.device_count() if default_device().type == "cuda" else 0
+def require_ray() -> None:
+    if not find_spec("ray"):
+        raise SetupError(
+            "Flower simulates nodes with Ray, which is not installed. Flower brings none on "
+            "Windows with Python 3.13 or later, or anywhere with 3.15; use Python 3.12, "
+            "docker compose up, or sepal sweep --in-process"
+        )
 
 
 def federation_config(settings: Settings, cpus: int, gpus: int) -> str:
@@ -77,18 +81,18 @@ def launch(
 ) -> Row:
     """Run checked settings into their `out` folder, and return the summary.
 
-    `show` receives each round's progress and Sepal's warnings. Setting `cancel` ends the run.
+    With `resume`, a run that has not begun is started. `show` receives each round's progress and
+    Sepal's warnings. Setting `cancel` ends the run.
     """
+    if not in_process:
+        require_ray()
     folder, cancel = RunFolder.claim(settings.out, settings.resume), cancel or threading.Event()
     folder.create()
     data_dir = str(Path(settings.data_dir).expanduser())  # the app gets another home folder
-    settings = settings.model_copy(update={"out": str(folder.path), "data_dir": data_dir})
-    with (
-        tempfile.TemporaryDirectory(prefix="sepal-") as scratch,
-        folder.log_path.open("ab") as log,
-        Supervisor() as supervisor,
-    ):
-        home = Path(scratch)
+    placed = {"out": str(folder.path), "data_dir": data_dir, "resume": folder.config_path.exists()}
+    settings = settings.model_copy(update=placed)
+    with folder.log_path.open("ab") as log, Supervisor() as supervisor:
+        home = supervisor.scratch()
         if in_process:
             runner = _start_in_process(supervisor, settings, home, log)
         else:
@@ -141,7 +145,10 @@ def _start_on_superlink(
     (home / ".flwr").mkdir()
     connection = {"default": "own", "own": {"address": f"127.0.0.1:{port}", "insecure": True}}
     (home / ".flwr" / "config.toml").write_text(tomli_w.dumps({"superlink": connection}))
-    environment = isolated_environment(home)
+    # Ray keeps sockets in its folder, and their paths may have about 100 bytes: too few for
+    # macOS's TMPDIR.
+    short = os.environ.get("RAY_TMPDIR", "/tmp" if os.name == "posix" else None)
+    environment = isolated_environment(home) | {"RAY_TMPDIR": str(supervisor.scratch(short))}
 
     def start(program: str, *arguments: str) -> "subprocess.Popen[bytes]":
         command = [shutil.which(program, path=environment["PATH"]) or program, *arguments]
@@ -155,7 +162,7 @@ def _start_on_superlink(
         if listening or superlink.poll() is not None or cancel.wait(_POLL_SECONDS):
             break
     cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    federation = federation_config(settings, cpus or 1, count_gpus())
+    federation = federation_config(settings, cpus or 1, gpu_count())
     return start(
         "flwr", "run", str(app), "--stream", "-c", "run.toml", "--federation-config", federation
     )

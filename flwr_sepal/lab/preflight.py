@@ -7,11 +7,15 @@ from typing import Any
 from flwr_sepal.data.partition import SMALLEST_SHARE
 from flwr_sepal.errors import Problems, gathered
 from flwr_sepal.lab.campaign import SHOT_LEAD, Campaign, trigger_design, trigger_options
+from flwr_sepal.lab.config_files import merge
 from flwr_sepal.lab.registry import Catalog
+from flwr_sepal.lab.resuming import claim_folder, fingerprints, refuse_changed_inputs
 from flwr_sepal.lab.settings import Settings
+from flwr_sepal.lab.stored_settings import refuse_changes
 from flwr_sepal.lab.strategy import build_strategy
 from flwr_sepal.lab.task import Task
 from flwr_sepal.models import check_name
+from flwr_sepal.store.checkpoint import Checkpoint
 
 
 def check(
@@ -41,6 +45,20 @@ def check(
         if with_data and "dataset" not in faults:
             _check_data(Task(settings), catalog, problems)
     return settings.model_copy(update=options)
+
+
+def check_run(values: Mapping[str, Any]) -> Settings:
+    """Check a simulation together with its folder. A resumed one takes its settings from there."""
+    resume = Settings.salvage({"resume": values.get("resume", False)})[0].resume
+    folder = claim_folder(str(values.get("out") or ""), resume)
+    if resume:
+        values = merge(folder.config(), values)
+    settings = check({**values, "out": str(folder.path)}).fitted()
+    refuse_changes(folder, settings.portable())
+    if resume and (saved := Checkpoint(folder.checkpoint_path).load()):
+        task = Task(settings)
+        refuse_changed_inputs(task, fingerprints(task, Catalog.installed()), saved)
+    return settings
 
 
 def _conflicts(settings: Settings) -> Iterator[tuple[set[str], str]]:

@@ -70,7 +70,10 @@ class NameTable(Generic[Kind]):
         return list(dict.fromkeys([*self.entries, *sorted(self.registered)]))
 
     def lookup(self, name: str) -> type[Kind]:
-        found = self._find(name)
+        if factory := self.outside(name):
+            found = factory.load()
+        else:
+            found = pkgutil.resolve_name(resolve_name(self.entries[name].target, self.package))
         if not (isinstance(found, type) and issubclass(found, self.base)):
             raise SetupError(
                 f"{self.kind}={name!r} is no subclass of flwr_sepal.{self.base.__name__}"
@@ -89,13 +92,14 @@ class NameTable(Generic[Kind]):
 
     def describe(self, name: str) -> tuple[str, str]:
         """Return one line on what a name stands for, and its paper."""
-        entry = self.entries.get(name, Entry(""))
-        text = entry.summary or inspect.cleandoc(self.lookup(name).__doc__ or "")
+        found, entry = self.lookup(name), self.entries.get(name, Entry(""))
+        text = entry.summary or inspect.cleandoc(found.__doc__ or "")
         return " ".join(text.partition("\n\n")[0].split()), entry.paper
 
-    def _find(self, name: str) -> object:
+    def outside(self, name: str) -> Factory | None:
+        """Return where a name's code is, unless it is built in."""
         if ":" in name:
-            return Factory.parse(name, Path.cwd(), self.kind).load()
+            return Factory.parse(name, Path.cwd(), self.kind)
         targets = sorted(self.registered.get(name, ()))
         if len(targets) + (name in self.entries) > 1:
             meanings = ["a built-in one"] * (name in self.entries) + targets
@@ -105,10 +109,11 @@ class NameTable(Generic[Kind]):
             )
         if targets:
             module, _, attribute = targets[0].partition(":")
-            return Factory(None, module.strip(), attribute.strip(), self.kind).load()
+            return Factory(None, module.strip(), attribute.strip(), self.kind)
         if name not in self.entries:
-            raise SetupError(f"{self.kind}={name!r} is unknown; {suggest(name, self.names())}")
-        return pkgutil.resolve_name(resolve_name(self.entries[name].target, self.package))
+            remedy = "write FILE.py:Class" if name.endswith(".py") else suggest(name, self.names())
+            raise SetupError(f"{self.kind}={name!r} is unknown; {remedy}")
+        return None
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,9 @@ from flwr_sepal.data.partition import Partition, partition
 from flwr_sepal.errors import SetupError
 from flwr_sepal.lab.settings import Settings
 from flwr_sepal.models import MODELS, build_model
-from flwr_sepal.nn.classifier import Classifier, channels_last, log_probabilities
+from flwr_sepal.nn.classifier import Classifier, channels_last
 from flwr_sepal.nn.images import Examples
+from flwr_sepal.nn.outputs import log_probabilities
 from flwr_sepal.nn.runtime import derive_seed, seeded
 
 _BORDER = 2  # pixels
@@ -77,6 +78,11 @@ class Task:
             model = channels_last(build_model(name, shape, classes), shape)
         if name not in MODELS:
             view = Classifier(model, shape)
+            if not view.is_plain:
+                raise SetupError(
+                    f"model={name!r} must be float32 and return one tensor with a column for each "
+                    "class; wrap it in the factory"
+                )
             if view.classes != classes:
                 raise SetupError(
                     f"model={name!r} has {view.classes} outputs, and the data {classes} classes; "
