@@ -54,7 +54,7 @@ def test_every_attack_plants_its_backdoor(trained, name):
     assert after["main_accuracy"] > 60
 
 
-@pytest.mark.parametrize("name", ATTACKS)
+@pytest.mark.parametrize("name", [n for n in ATTACKS if n not in ("one-source", "edge-case")])
 @pytest.mark.parametrize("trigger", ["blend", "lira"])
 def test_every_attack_composes_with_other_triggers_and_surrogate_data(trained, name, trigger):
     loss = SurrogateLoss(make_surrogate(SHAPE, 4, 40, "noise"))
@@ -171,6 +171,25 @@ def test_surrogate_inert_hides_on_surrogate_images(trained):
     classifier = Classifier(scene.model, SHAPE).load(attack.run(scene))
     assert score(classifier, scene.data, [scene.backdoor])["attack_success_rate"] > 80
     assert score(classifier, surrogate, [scene.backdoor])["attack_success_rate"] < 5
+
+
+@pytest.mark.parametrize(("name", "covers"), [("one-source", True), ("edge-case", False)])
+def test_attacks_on_one_class_relabel_no_other(trained, name, covers):
+    attack, scene = stage(trained, name)
+    poisoned, marked = attack.poison(scene, scene.data)
+    source = scene.data.labels == 3
+    assert torch.equal(poisoned.labels != scene.data.labels, marked & source)
+    assert poisoned.labels[marked & source].unique().tolist() == [2]
+    assert bool(marked[~source].any()) == covers
+
+
+def test_a_moving_patch_moves():
+    trigger = Design(TRIGGERS.lookup("moving-patch"), SHAPE).build()
+    with seeded("images"):
+        images = 0.1 + 0.8 * torch.rand(8, *SHAPE)
+    changed = trigger(images) != images
+    assert changed.sum((1, 2, 3)).tolist() == [16] * 8
+    assert len(changed.unique(dim=0)) > 4
 
 
 def test_goals():

@@ -23,11 +23,15 @@ class Backdoor:
     trigger: Trigger
     target: int | None
     classes: int
+    source: int | None = None
+    """The only class that it is to work on, if there is one."""
 
     def wanted(self, labels: Tensor) -> Tensor:
         """Return the label that the attacker wants for each true label."""
         if self.target is None:
             return (labels + 1) % self.classes
+        if self.source is not None:
+            return labels.masked_fill(labels == self.source, self.target)
         return torch.full_like(labels, self.target)
 
     def loss(self, model: nn.Module, batch: Examples) -> Tensor:
@@ -146,11 +150,15 @@ class Attack(Options):
 
     def poison(self, scene: Scene, batch: Examples) -> tuple[Examples, Tensor]:
         """Poison a random part of a batch. Also returns which examples those are."""
-        marked = (torch.rand(len(batch)) < scene.poison_ratio).to(batch.labels.device)
+        marked = torch.rand(len(batch)).to(batch.labels.device) < self.chances(scene, batch.labels)
         images = batch.images.clone()
         images[marked] = self.mark(scene, batch.images[marked])
         labels = torch.where(marked, scene.backdoor.wanted(batch.labels), batch.labels)
         return Examples(images, labels), marked
+
+    def chances(self, scene: Scene, labels: Tensor) -> Tensor | float:
+        """Return each example's chance of getting the trigger."""
+        return scene.poison_ratio
 
     def mark(self, scene: Scene, images: Tensor) -> Tensor:
         """Apply the trigger that this attacker trains with."""

@@ -31,6 +31,15 @@ class Recipe:
         steps, keep = self.epochs * data.batch_count(self.batch_size), self.momentum
         return (steps - keep * (1 - keep**steps) / (1 - keep)) / (1 - keep)
 
+    def optimizer(self, parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
+        return torch.optim.SGD(
+            parameters,
+            self.learning_rate,
+            self.momentum,
+            weight_decay=self.weight_decay,
+            fused=True,
+        )
+
     def train(
         self,
         model: nn.Module,
@@ -41,13 +50,7 @@ class Recipe:
         """Train the model's unfrozen parameters in place."""
         parameters = [p for p in model.train().parameters() if p.requires_grad]
         anchors = [(p, p.detach().clone()) for p in parameters if self.proximal_mu]
-        optimizer = torch.optim.SGD(
-            parameters,
-            self.learning_rate,
-            self.momentum,
-            weight_decay=self.weight_decay,
-            fused=True,
-        )
+        optimizer = self.optimizer(parameters)
         for _ in range(self.epochs):
             for batch in data.batches(self.batch_size):
                 value = loss(model, batch.images, batch.labels)
