@@ -48,11 +48,15 @@ class Workbench:
 
 @dataclass(frozen=True)
 class Update:
-    """A reply that passed screening: a node's model, and the example count that it claims."""
+    """A reply that passed screening: a node's model, and the example count that it counts for.
+
+    Under a `BoundedDefense`, `shortened` is the share of the sent change's length that is left.
+    """
 
     node: int
     weights: Weights
     examples: float
+    shortened: float = 1.0
 
 
 class Federation(Protocol):

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 from flwr_sepal.defense import Defense, Repair, Round, Update, Verdict, VerdictKind, Workbench
+from flwr_sepal.defense.bounds import BoundedDefense, Bounds
 from flwr_sepal.defense.journal import Journal, Repaired
 from flwr_sepal.defense.records import RoundRecord
 from flwr_sepal.defense.screening import (
@@ -99,14 +100,11 @@ class Guard:
             verdicts |= {update.node: Verdict() for update in updates}
             contributions = self._equalize(round.model, updates, asked, replies)
         else:
-            claims = bound_claims([update.examples for update in updates], self._claim_limit)
-            updates = [replace(u, examples=n) for u, n in zip(updates, claims, strict=True)]
-            round = replace(round, updates=updates)
             if updates:
-                with self._stage("judge", round.number):
-                    judged = self.defense.judge(round)
-                verdicts |= {u.node: verdict for u, verdict in zip(updates, judged, strict=True)}
-            contributions = self._rebuild(round, verdicts, replies)
+                round, judged = self._decide(replace(round, updates=updates))
+                verdicts |= judged
+            sent = {update.node: update.weights for update in updates}
+            contributions = self._rebuild(round, verdicts, replies, sent)
         return self.conclude(round, aggregate(contributions) if contributions else None, verdicts)
 
     def conclude(
@@ -168,7 +166,27 @@ class Guard:
         started = time.perf_counter()
         with seeded(self.secret, name, number):
             yield
-        self._seconds[name] = time.perf_counter() - started
+        self._seconds[name] = self._seconds.get(name, 0.0) + time.perf_counter() - started
+
+    def _decide(self, round: Round) -> tuple[Round, dict[int, Verdict]]:
+        """Return the round with its updates as they count, and a verdict on each that was sent."""
+        if not isinstance(self.defense, BoundedDefense):
+            claims = bound_claims([update.examples for update in round.updates], self._claim_limit)
+            updates = [replace(u, examples=n) for u, n in zip(round.updates, claims, strict=True)]
+            round = replace(round, updates=updates)
+            return round, self._judge(round)
+        with self._stage("bound", round.number):
+            bounds = Bounds(self.defense, round, self._claim_limit)
+            round = replace(round, updates=bounds.admitted)
+        judged = self._judge(round)
+        with self._stage("bound", round.number):
+            updates, verdicts = bounds.settle(judged)
+        return round if updates is round.updates else replace(round, updates=updates), verdicts
+
+    def _judge(self, round: Round) -> dict[int, Verdict]:
+        with self._stage("judge", round.number):
+            judged = self.defense.judge(round) if round.updates else []
+        return {update.node: verdict for update, verdict in zip(round.updates, judged, strict=True)}
 
     def _purify(self, round: Round, aggregate: Weights) -> Repair:
         """The defense gets a copy to write to. What it leaves equal stays the same tensor."""
@@ -205,7 +223,11 @@ class Guard:
         return even_out(records)
 
     def _rebuild(
-        self, round: Round, verdicts: dict[int, Verdict], replies: Mapping[int, Reply]
+        self,
+        round: Round,
+        verdicts: dict[int, Verdict],
+        replies: Mapping[int, Reply],
+        sent: Mapping[int, Weights],
     ) -> list[Contribution]:
         """Weight and scale the accepted updates as their verdicts say."""
         accepted = [update for update in round.updates if verdicts[update.node].accepted]
@@ -225,7 +247,7 @@ class Guard:
                 verdicts[update.node] = replace(verdict, evidence=evidence)
             arrays = {
                 key: replies[update.node].arrays[key]
-                if value is update.weights[key]
+                if value is sent[update.node][key]
                 else encode(value)
                 for key, value in as_floats(weights).items()
             }

@@ -2,21 +2,19 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from statistics import median
 
 import torch
-from pydantic import PositiveFloat, PositiveInt, PrivateAttr
+from pydantic import PositiveInt, PrivateAttr
 from torch import Tensor
 
-from flwr_sepal.defense import Defense, Removed, Repair, Round, Verdict, Workbench
-from flwr_sepal.defense.clipping import clipped
+from flwr_sepal.defense import Removed, Repair, Round, Verdict, Workbench
+from flwr_sepal.defense.bounds import BoundedDefense
 from flwr_sepal.methods.sepal.charges import Charge
 from flwr_sepal.methods.sepal.docket import Docket
 from flwr_sepal.methods.sepal.examiner import Examiner
 from flwr_sepal.methods.sepal.leads import OPENING_ROUNDS, Inquiry
 from flwr_sepal.methods.sepal.ledger import Entry, Ledger, contribution
-from flwr_sepal.nn.batchnorm import statistics_quantile
 from flwr_sepal.nn.weights import Weights
 from flwr_sepal.options import Fraction
 from flwr_sepal.repair.repairs import Repairs
@@ -32,14 +30,12 @@ def _promise(lead: Charge) -> float:
     return lead.shift.gain * lead.shift.concentration if lead.shift.target is not None else math.inf
 
 
-class Sepal(Defense):
+class Sepal(BoundedDefense):
     """Needs no honest majority, no data at the server and no change to clients.
 
     docs/defenses.md explains each step, and what still gets through.
     """
 
-    clip: PositiveFloat = 1.25
-    """Shorten each update to this many times the round's median norm."""
     searched: Fraction = 0.2
     """The share of a round's updates that is searched. What is found is replayed on all."""
     probation: PositiveInt = 3
@@ -71,6 +67,7 @@ class Sepal(Defense):
         return self.vaccinate
 
     def prepare(self, bench: Workbench) -> None:
+        super().prepare(bench)
         ledger = Ledger(self.remembered_rounds, self.memory << 20)
         self._examiner = Examiner(bench, bench.clean_data if self.use_clean_data else None)
         self._docket = Docket(ledger, self.probation)
@@ -89,10 +86,8 @@ class Sepal(Defense):
         docket.ledger.make_room(len(round.updates) * sum(v.nbytes for v in round.model.values()))
         changes = [round.change(update.weights) for update in round.updates]
         norms = torch.stack([change.norm() for change in changes])
+        norms /= torch.tensor([update.shortened for update in round.updates])
         typical = float(norms.median())
-        bounded = [clipped(change, self.clip * typical) for change in changes]
-        for index, verdict in enumerate(bounded):
-            changes[index] *= verdict.scale
         page = self._examiner.open_page(round, changes)
         oversized, examples = [], median(update.examples for update in round.updates)
         for entry, update, norm in zip(page.entries, round.updates, norms, strict=True):
@@ -102,7 +97,7 @@ class Sepal(Defense):
         docket.review(self._examiner, page)
         self._investigate(page.entries, oversized)
 
-        verdicts = [self._rule(*pair) for pair in zip(page.entries, bounded, strict=True)]
+        verdicts = [self._rule(entry) for entry in page.entries]
         claims = [u.examples * v.accepted for u, v in zip(round.updates, verdicts, strict=True)]
         for entry, claim in zip(page.entries, claims, strict=True):
             entry.share = claim / sum(claims) if claim else 0.0
@@ -139,7 +134,7 @@ class Sepal(Defense):
             self._searched_in |= {entry.node: number for entry in chosen}
             yield from inquiry.in_updates(chosen, family)
 
-    def _rule(self, entry: Entry, bounded: Verdict) -> Verdict:
+    def _rule(self, entry: Entry) -> Verdict:
         docket = self._docket
         if charge := docket.strongest(entry):
             reason = f"reacts to {charge}"
@@ -148,7 +143,7 @@ class Sepal(Defense):
             reason = f"on probation for {charge}"
         else:
             scores = (charge.score(entry.key) for charge in docket.charges)
-            return replace(bounded, score=max(scores, default=None))
+            return Verdict(score=max(scores, default=None))
         shift = charge.shift
         return Verdict(False, reason, charge.score(entry.key), shift.target, shift.picture())
 
@@ -158,9 +153,6 @@ class Sepal(Defense):
         if (step - mean[: len(step)]).norm() > 0.5 * step.norm():
             for entry in page.entries:  # the inner strategy is no weighted mean
                 entry.share = 0.0
-        sent = [update.weights for update in round.updates]
-        low, high = statistics_quantile(sent, 0.25), statistics_quantile(sent, 0.75)
-        aggregate = aggregate | {key: aggregate[key].clamp(low[key], high[key]) for key in low}
         repairs = Repairs(aggregate, examiner.subject, examiner.reference, examiner.clean)
 
         tainted = [entry for entry in docket.tainted() if entry.share and self.retraction]

@@ -1,0 +1,75 @@
+"""The few numbers that bounds need of an update, read from state dicts alone."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from flwr_sepal.nn.weights import Weights
+
+_BUCKETS = 4093  # a prime, so that the rows of a layer do not fall into the same buckets
+_LEAST_SCALE = 0.02  # of a weight, for models that start at zero
+_BLOCK = 32, 512
+_LEAST_PAIRS = 200
+
+
+@dataclass(frozen=True)
+class Measures:
+    """How one update's parameters differ from the global model's."""
+
+    lengths: Tensor
+    """The norm of the change in each parameter tensor."""
+    direction: Tensor
+    """A sketch of the change in the parameters, of length 1 or 0."""
+    structure: float | None
+    """How correlated the changes in a layer's rows are, where independent noise gives 1."""
+
+    @property
+    def length(self) -> float:
+        return float(self.lengths.norm())
+
+
+class Ruler:
+    """Measures updates against one global model. Sketches with the same `seed` are comparable."""
+
+    def __init__(self, model: Weights, keys: Sequence[str], seed: int) -> None:
+        self.model, self.keys = model, keys
+        self.sizes = torch.tensor([model[key].numel() for key in keys])
+        count = int(self.sizes.sum())
+        self._rows = torch.zeros(math.ceil(count / _BUCKETS), _BUCKETS)
+        self._pieces = self._rows.view(-1)[:count].split(self.sizes.tolist())
+        generator = torch.Generator().manual_seed(seed)
+        self._signs = torch.randint(2, (len(self._rows),), generator=generator) * 2.0 - 1
+        for piece, key in zip(self._pieces, keys, strict=True):
+            piece.copy_(model[key].flatten())
+        self.norm = max(float(self._rows.norm()), _LEAST_SCALE * math.sqrt(count))
+        self.position = self._sketch()
+
+    def measure(self, weights: Weights) -> Measures:
+        changes = [
+            torch.sub(weights[key], self.model[key], out=piece.view(self.model[key].shape))
+            for piece, key in zip(self._pieces, self.keys, strict=True)
+        ]
+        lengths = torch.stack([change.norm() for change in changes]).double()
+        direction = functional.normalize(self._sketch().double(), dim=0, eps=1e-30).float()
+        return Measures(lengths, direction, _structure(changes))
+
+    def _sketch(self) -> Tensor:
+        """A count sketch: it keeps inner products, with an error of about 0.016 in a cosine."""
+        return self._signs @ self._rows
+
+
+def _structure(changes: Iterable[Tensor]) -> float | None:
+    """Gradients of a layer's rows share their inputs. Between rows of n independent values, the
+    squared cosine has mean 1/n. None if the model has too few rows to tell."""
+    total, pairs = 0.0, 0
+    for change in changes:
+        if change.ndim > 1:
+            block = change.flatten(1)[: _BLOCK[0], : _BLOCK[1]].double()
+            rows = functional.normalize(block[block.any(1)], eps=1e-30)
+            total += float((rows @ rows.T).triu(1).square().sum()) * block.shape[1]
+            pairs += math.comb(len(rows), 2)
+    return total / pairs if pairs >= _LEAST_PAIRS else None
