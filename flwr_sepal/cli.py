@@ -26,6 +26,11 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
+_Export = Annotated[
+    Path | None,
+    typer.Option(metavar="DIR", help="Also write the tables as LaTeX, the figures as PDF and SVG."),
+]
+
 
 class _TakesSettings(TyperCommand):
     """Answers a setting that was typed as an option with its KEY=VALUE form."""
@@ -102,8 +107,8 @@ def run(
     )
     summary = launch(settings, show=typer.echo)
     typer.echo(
-        f"MA {summary['main_accuracy']:.1f}, ASR {summary['attack_success_rate']:.1f} "
-        f"(mean of the last rounds). The run and its report are in {settings.out}"
+        f"The final model has MA {summary['final_main_accuracy']:.1f} and ASR "
+        f"{summary['final_attack_success_rate']:.1f}. The run and its report are in {settings.out}"
     )
 
 
@@ -122,6 +127,7 @@ def sweep(
     in_process: Annotated[
         bool, typer.Option("--in-process", help="For benchmarks: the same results without Ray.")
     ] = False,
+    export: _Export = None,
 ) -> None:
     """Run a grid of settings and seeds, and write tables and a heat map."""
     from flwr_sepal.lab.launch import require_ray
@@ -141,21 +147,28 @@ def sweep(
     plan.run(out, typer.echo, jobs=jobs, in_process=in_process)
     results = plan.results(out)
     paths = results.write(out)
-    write_sweep(results, page := paths[0].with_suffix(".html"))
-    typer.echo(f"\n{results.markdown()}\nWrote {paths[0]}, {paths[1]} and {page}")
+    paths += write_sweep(results, paths[0].with_suffix(".html"), export=export)
+    typer.echo("\n".join(["", results.markdown(), *(f"Wrote {path}" for path in paths)]))
     if results.missing:
         raise RunError(f"{results.missing} cells did not finish; the same command retries them")
 
 
 @app.command()
 def report(
-    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Run folders.")],
+    runs: Annotated[
+        list[Path], typer.Argument(metavar="FOLDER...", help="Folders of runs, or of Defended.")
+    ],
     out: Annotated[Path | None, typer.Option(help="Write this one page, and no other.")] = None,
+    node: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="Write a page for this site alone. An id works too."),
+    ] = None,
+    export: _Export = None,
 ) -> None:
     """Rebuild each run's report.html. Several runs are also compared, in comparison.html."""
     from flwr_sepal.report.pages import write_reports
 
-    for page in write_reports(runs, out):
+    for page in write_reports(runs, out, node=node, export=export):
         typer.echo(f"Wrote {page}")
 
 

@@ -194,6 +194,11 @@ class Defense(Options):
         """Whether `surrogate` or `vaccine` ever returns something."""
         return False
 
+    def false_alarms(self) -> tuple[int, int] | None:
+        """Return in how many federations without attackers it was measured to exclude an honest
+        node, and how many were tried; or None if that was not measured. Reports show it."""
+        return None
+
     def state(self) -> dict[str, Any]:
         """Return the defense's memory."""
         kept = (name for name in self.__private_attributes__ if name not in self.rebuilt)

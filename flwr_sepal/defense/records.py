@@ -15,7 +15,7 @@ class RoundRecord:
 
     `evaluation` names, by node, what was wrong with the evaluation replies that followed.
     `repaired` tells whether purification changed the parameters, and `removed` what it aimed at.
-    `model` is what the defense found in the new global model.
+    `model` is what the defense found in the new global model, and `false_alarms` its measured rate.
     """
 
     number: int
@@ -27,6 +27,7 @@ class RoundRecord:
     repaired: bool = False
     removed: Sequence[Removed] = ()
     model: ModelStatus = ModelStatus.NOT_EXAMINED
+    false_alarms: tuple[int, int] | None = None
 
     @property
     def rejected(self) -> dict[int, Verdict]:
@@ -68,6 +69,7 @@ class RoundRecord:
                 for node, verdict in sorted(self.verdicts.items())
             ],
             "model": str(self.model),
+            "false-alarms": self.false_alarms and list(self.false_alarms),
             "repair": dict(self.repair),
             "repaired": self.repaired,
             "removed": [

@@ -131,6 +131,7 @@ class Guard:
             repaired,
             repair.removed if repaired else (),
             repair.model,
+            self.defense.false_alarms(),
         )
         self.journal.add(self.record, after or round.model)
         self._seconds = {}

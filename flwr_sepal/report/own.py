@@ -10,7 +10,7 @@ from flwr_sepal.nn.images import Examples
 from flwr_sepal.nn.runtime import seeded
 from flwr_sepal.report import collect
 from flwr_sepal.report.exhibits import Exhibits
-from flwr_sepal.report.pages import write_story
+from flwr_sepal.report.pages import run_page
 from flwr_sepal.report.story import Story
 from flwr_sepal.triggers.probes import make_lookalikes
 
@@ -37,4 +37,4 @@ def write_report(guard: Guard, path: Path) -> None:
         attention=attention,
     )
     name = type(guard.defense).__name__
-    write_story(Story(path.stem, name, list(journal.rows), journal.pictures, exhibits), path)
+    run_page(Story(path.stem, name, list(journal.rows), journal.pictures, exhibits)).write(path)

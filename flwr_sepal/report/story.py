@@ -1,29 +1,29 @@
 """All that one report is made from, and the plain statements that follow from it."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Self
+from typing import Self
 
 from flwr_sepal.errors import SetupError
 from flwr_sepal.report.exhibits import Exhibits
-from flwr_sepal.report.measures import WORKING_ATTACK
+from flwr_sepal.report.nodes import ACCUSING, KINDS, UNJUDGED, NodeHistory
+from flwr_sepal.report.wording import count, numbered, share
 from flwr_sepal.store.folder import Row, RunFolder, summarize
+from flwr_sepal.store.migrations import upgraded_round
 
-_MOST_PICTURES = 8
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
+_LETTERS, _MOST_REMOVED = "ABCDEFGHJKLM", 8
 
 
 @dataclass(frozen=True)
-class NodeHistory:
-    node: int
-    role: str
-    updates: int
-    rejections: list[Row]
+class Recovered:
+    """A trigger's picture, and the nodes whose latest verdict for its target shows it."""
+
+    letter: str
+    png: bytes
+    target: int | None
+    nodes: Sequence[int]
 
 
 @dataclass(frozen=True)
@@ -39,8 +39,8 @@ class Story:
 
     @classmethod
     def read(cls, folder: RunFolder) -> Self:
-        settings, rows, stored = folder.config(), folder.rounds(), folder.exhibits()
-        if not rows:
+        settings, stored = folder.config(), folder.exhibits()
+        if not (rows := list(map(upgraded_round, folder.rounds()))):
             raise SetupError(f"the run in {folder.path} has not finished a round yet")
         exhibits = Exhibits.model_validate_json(stored) if stored else Exhibits()
         return cls(
@@ -51,9 +51,22 @@ class Story:
     def summary(self) -> Row | None:
         return summarize(self.rows) if self.settings else None
 
+    @property
+    def unfinished(self) -> bool:
+        return bool(self.settings and len(self.rows) < self.settings["rounds"])
+
     @cached_property
     def verdicts(self) -> list[Row]:
         return [{"round": row["round"], **each} for row in self.rows for each in row["verdicts"]]
+
+    @cached_property
+    def kinds(self) -> list[str]:
+        """The kinds of verdict that occur, the gravest first."""
+        return sorted({verdict["kind"] for verdict in self.verdicts}, key=list(KINDS).index)
+
+    @property
+    def accuses(self) -> bool:
+        return any(kind in ACCUSING for kind in self.kinds)
 
     @cached_property
     def nodes(self) -> list[NodeHistory]:
@@ -61,11 +74,17 @@ class Story:
         sent = defaultdict(list)
         for verdict in self.verdicts:
             sent[verdict["node"]].append(verdict)
-        histories = [
-            NodeHistory(node, _role(own), len(own), [v for v in own if not v["accepted"]])
-            for node, own in sent.items()
-        ]
+        histories = [NodeHistory(node, own) for node, own in sent.items()]
         return sorted(histories, key=lambda each: (each.role, each.node))
+
+    def noted(self) -> list[NodeHistory]:
+        """The nodes with any verdict but acceptance, the gravest and the most frequent first."""
+
+        def gravity(node: NodeHistory) -> tuple[int, int]:
+            times = sum(verdict["kind"] == node.kinds[0] for verdict in node.verdicts)
+            return list(KINDS).index(node.kinds[0]), -times
+
+        return sorted((node for node in self.nodes if node.kinds != ["accepted"]), key=gravity)
 
     def aim(self, label: int | None) -> str:
         """Name a class as the data does."""
@@ -75,76 +94,75 @@ class Story:
         named = 0 <= label < len(names) and names[label] != str(label)
         return f"class {label} ({names[label]})" if named else f"class {label}"
 
-    @property
-    def backdoored(self) -> bool:
-        attacked = any(node.role == "attacker" for node in self.nodes)
-        return bool(
-            self.summary and attacked and self.summary["attack_success_rate"] >= WORKING_ATTACK
-        )
+    def judged(self, role: str) -> list[Row]:
+        """The verdicts on the well-formed updates of attackers, or of honest nodes."""
+        return [v for v in self.verdicts if v.get("role") == role and v["kind"] not in UNJUDGED]
 
     def headline(self) -> str:
-        rejected = [verdict for verdict in self.verdicts if not verdict["accepted"]]
-        total, sharing = len({verdict["node"] for verdict in rejected}), defaultdict(set)
-        for verdict in filter(lambda each: each.get("trigger"), rejected):
-            sharing[verdict["target"]].add(verdict["node"])
-        if not total:
-            return "No node was rejected"
-        start = f"{count(total, 'node')} rejected"
-        if not sharing:
-            ((reason, _),) = Counter(each["reason"][:100] for each in rejected).most_common(1)
-            return f"{start}; the usual reason: {reason}"
-        target, nodes = max(sharing.items(), key=lambda pair: len(pair[1]))
-        who = f"{len(nodes)} of them" if len(nodes) < total else "they" if total > 1 else "it"
-        others = f", and there are triggers for {count(len(sharing) - 1, 'other target')}"
-        verb = "share" if len(nodes) > 1 else "carries"
-        return (
-            f"{start}; {who} {verb} a trigger for {self.aim(target)}{others * (len(sharing) > 1)}"
-        )
+        """Count the nodes that had each kind of verdict at least once."""
+        counts = {k: sum(k in node.kinds for node in self.nodes) for k in self.kinds}
+        parts = [
+            f"{number} {KINDS[kind].of_nodes.format(were='was' if number == 1 else 'were')}"
+            for kind, number in counts.items()
+            if kind != "accepted"
+        ]
+        if not parts:
+            return f"Every update of the {count(len(self.nodes), 'node')} was accepted."
+        return f"Of {count(len(self.nodes), 'node')}, {', '.join(parts)}, in at least one round."
 
     def remarks(self) -> Iterator[str]:
-        if self.settings and self.summary:
-            if len(self.rows) < self.settings["rounds"]:
-                yield f"This is unfinished: {len(self.rows)} of {self.settings['rounds']} rounds."
-            attackers = [node for node in self.nodes if node.role == "attacker"]
-            honest = sum(bool(node.rejections) for node in self.nodes if node.role == "honest")
-            caught = sum(bool(node.rejections) for node in attackers)
-            if attackers:
-                yield (
-                    f"In truth, the rejected nodes are {caught} of "
-                    f"{count(len(attackers), 'attacker')} and {count(honest, 'honest node')}."
-                )
-            else:
-                yield "No attacker's update reached the server."
-        elif self.rows:
-            yield f"This covers rounds {self.rows[0]['round']} to {self.rows[-1]['round']}."
         if self.defense in ("fedavg", "oracle", "Defense"):
             yield "No defense judged the updates."
-        if repairs := sum(bool(row.get("repaired")) for row in self.rows):
-            yield f"The defense changed the aggregate in {count(repairs, 'round')}."
+        if self.defense == "oracle":
+            yield "As a reference, this run drops the attackers' replies, so they show as absent."
+        for role, start in (("attacker", "Attackers' updates"), ("honest", "Honest updates")):
+            if judged := self.judged(role):
+                out = [verdict for verdict in judged if not verdict["accepted"]]
+                some, of = (len({verdict["node"] for verdict in each}) for each in (out, judged))
+                nodes = f", from {some} of {count(of, 'node')}" if out else ""
+                alarms = " (false alarms)" * (role == "honest")
+                yield f"{start} left out{alarms}: {share(len(out), len(judged))}{nodes}."
+        if self.accuses:
+            yield self.false_alarms()
+        if repaired := [row["round"] for row in self.rows if row["repaired"]]:
+            yield f"The defense changed the aggregate in {numbered('round', repaired)}."
+        if stalled := [row["round"] for row in self.rows if not row["aggregated"]]:
+            yield f"Nothing was aggregated in {numbered('round', stalled)}."
 
-    def recovered(self) -> list[dict[str, Any]]:
-        """Return the pictures that rejected the most nodes, and those of the latest repair."""
-        uses = defaultdict(list)
-        for verdict in reversed(self.verdicts):
-            if verdict.get("trigger") in self.pictures:
-                uses[verdict["trigger"]].append(verdict)
-        shown = {
-            name: (
-                own[0]["target"],
-                f"rejected {count(len({v['node'] for v in own}), 'node')} "
-                f"from round {own[-1]['round']}",
-            )
-            for name, own in sorted(uses.items(), key=lambda pair: -len(pair[1]))[:_MOST_PICTURES]
-        }
-        for row in [row for row in self.rows if row.get("removed")][-1:]:
-            for each in row["removed"][:_MOST_PICTURES]:
-                if each["trigger"] in self.pictures:
-                    shown.setdefault(
-                        each["trigger"], (each["target"], f"removed in round {row['round']}")
-                    )
+    def false_alarms(self) -> str:
+        start = "A verdict can be a false alarm."
+        if not (measured := self.rows[-1].get("false-alarms")):
+            return f"{start} How often that happens was not measured for this defense."
+        return (
+            f"{start} With its default options, this defense was measured to exclude an honest "
+            f"node at least once in {share(*measured)} federations without attackers."
+        )
+
+    def pictures_of(self, node: NodeHistory) -> dict[int | None, str]:
+        """Name the latest picture for each target that a node's verdicts show."""
+        shown = (verdict for verdict in node.verdicts if verdict.get("trigger") in self.pictures)
+        return {verdict["target"]: verdict["trigger"] for verdict in shown}
+
+    @cached_property
+    def recovered(self) -> list[Recovered]:
+        """The pictures that concern the most nodes."""
+        nodes = defaultdict(list)
+        for history in self.nodes:
+            for target, name in self.pictures_of(history).items():
+                nodes[name, target].append(history.node)
+        ranked = sorted(nodes.items(), key=lambda pair: -len(pair[1]))
         return [
-            {"png": self.pictures[name], "aim": self.aim(target), "use": use}
-            for name, (target, use) in shown.items()
+            Recovered(letter, self.pictures[name], target, own)
+            for letter, ((name, target), own) in zip(_LETTERS, ranked, strict=False)
+        ]
+
+    def removed(self) -> list[tuple[bytes, str]]:
+        """The pictures that the latest repair was aimed at, each with a caption."""
+        return [
+            (png, f"For {self.aim(each['target'])}; repaired against in round {row['round']}")
+            for row in [row for row in self.rows if row["removed"]][-1:]
+            for each in row["removed"][:_MOST_REMOVED]
+            if (png := self.pictures.get(each["trigger"]))
         ]
 
     def seconds(self) -> dict[str, float]:
@@ -155,8 +173,3 @@ class Story:
             for stage, seconds in row["seconds"].items():
                 spent[f"server: {stage}"] += seconds
         return dict(spent)
-
-
-def _role(verdicts: Sequence[Row]) -> str:
-    roles = {verdict.get("role", "") for verdict in verdicts}
-    return "attacker" if roles & {"attacker", "dormant"} else min(roles)

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 _LATEX = str.maketrans(
     {sign: f"\\{sign}" for sign in "#$%&_{}"}
@@ -43,12 +44,13 @@ def markdown_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 @dataclass(frozen=True)
 class Table:
-    """The first `labels` cells of a row name it."""
+    """The first `labels` cells of a row name it. `links` are the pages that rows lead to."""
 
     caption: str
     header: Sequence[str]
     rows: Sequence[Sequence[str]]
     labels: int = 1
+    links: Sequence[Path | None] = ()
 
     def markdown(self) -> str:
         return markdown_table(self.header, self.rows)
