@@ -139,16 +139,14 @@ class Run:
         return {
             "round": self.done,
             **self.fingerprints,
-            "secret": self.strategy.guard.secret,
-            "model": self.weights,
-            "defense": self.strategy.defense.state(),
+            **self.strategy.guard.state(),
             "attention": (self.exhibitor.effect, self.exhibitor.attention),
             "triggers": [snapshot(backdoor.trigger) for backdoor in self.campaign.backdoors],
         }
 
     def _restore(self, saved: dict[str, Any]) -> None:
         self.done, self.weights = saved["round"], saved["model"]
-        self.strategy.defense.restore(saved["defense"])
+        self.strategy.guard.restore(saved)
         self.exhibitor.effect, self.exhibitor.attention = saved.get("attention", (-1.0, ""))
         for backdoor, weights in zip(self.campaign.backdoors, saved["triggers"], strict=True):
             backdoor.trigger.load_state_dict(weights)

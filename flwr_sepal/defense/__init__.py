@@ -15,6 +15,7 @@ from flwr_sepal.nn.classifier import Classifier
 from flwr_sepal.nn.images import Examples, Stamper
 from flwr_sepal.nn.weights import Weights, flatten, parameter_keys
 from flwr_sepal.options import Options
+from flwr_sepal.repair.retraction import Account
 
 Evidence = Mapping[str, float | int | str | list[float] | list[int] | list[str]]
 """Measurements behind a decision, under literal keys such as ``clip-bound``."""
@@ -72,13 +73,19 @@ class Federation(Protocol):
 
 @dataclass(frozen=True)
 class Round:
-    """The global model that went out, and the updates that came back."""
+    """The global model that went out, and the updates that came back.
+
+    `account` holds what each node has put into the model; in `purify`, this round's updates too.
+    Unless `enforced`, verdicts and repairs are only reported, and retractions are undone.
+    """
 
     number: int
     model: Weights
     updates: Sequence[Update]
     bench: Workbench
     federation: Federation | None = None
+    account: Account = field(default_factory=lambda: Account({}, 0))
+    enforced: bool = True
 
     def change(self, weights: Weights, keys: Sequence[str] | None = None) -> Tensor:
         """Return how far a model's parameters lie from the global model's, as one vector."""
@@ -103,6 +110,8 @@ class VerdictKind(StrEnum):
     """Accepted, but under suspicion."""
     EXCLUDED = "excluded"
     """Left out by the defense's judgement."""
+    BANNED = "banned"
+    """Left out by the operator's order."""
     IDLE = "idle"
     """The node returned the model unchanged, or nearly so."""
     SABOTAGE = "sabotage"
@@ -199,20 +208,32 @@ class Defense(Options):
         node, and how many were tried; or None if that was not measured. Reports show it."""
         return None
 
+    @property
+    def retracts(self) -> bool:
+        """Whether `Round.account` must hold recent updates one by one, and not only their sums."""
+        return False
+
     def state(self) -> dict[str, Any]:
         """Return the defense's memory."""
         kept = (name for name in self.__private_attributes__ if name not in self.rebuilt)
         return {name: getattr(self, name) for name in kept}
 
     def restore(self, state: Mapping[str, Any]) -> None:
-        """Take back, after `prepare`, a `state` whose dataclasses have become dicts."""
+        """Take back, after `prepare`, a `state` whose dataclasses have become dicts.
+
+        What it lacks stays as `prepare` left it. To read an older layout, override this and pass
+        the converted state on.
+        """
         types, config = get_type_hints(type(self)), ConfigDict(arbitrary_types_allowed=True)
-        for name in self.__private_attributes__.keys() - set(self.rebuilt):
+        for name in (self.__private_attributes__.keys() & state.keys()) - set(self.rebuilt):
             adapter: TypeAdapter[Any] = TypeAdapter(tuple[types[name]], config=config)  # type: ignore[valid-type]
             setattr(self, name, adapter.validate_python((state[name],))[0])
 
     def prepare(self, bench: Workbench) -> None:
         """Get ready before round 1, or raise `SetupError` if this defense cannot work here."""
+
+    def pardon(self, node: int) -> None:
+        """Forget the evidence against a node, so that only new evidence can convict it again."""
 
     def surrogate(self) -> Examples | None:
         """Return data that every node should receive and train on."""

@@ -9,11 +9,13 @@ import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
 
 from flwr_sepal.defense import Defense, Repair, Round, Update, Verdict, VerdictKind, Workbench
+from flwr_sepal.defense.books import Books
 from flwr_sepal.defense.bounds import BoundedDefense, Bounds
 from flwr_sepal.defense.journal import Journal, Repaired
 from flwr_sepal.defense.records import RoundRecord
@@ -38,6 +40,7 @@ class Contribution:
     node: int
     arrays: dict[str, bytes]
     metrics: Metrics
+    weights: Weights
 
 
 @dataclass(frozen=True)
@@ -70,13 +73,28 @@ class Guard:
     ) -> None:
         self.defense, self.bench, self.terms = defense, bench, terms
         self.record: RoundRecord | None = None
-        self.journal = Journal()
+        self.journal, self.books = Journal(), Books()
         self.secret = secret or secrets.token_hex(32)
         self._claim_limit = claim_limit
         self._seconds: dict[str, float] = {}
         with self._stage("prepare", 0):
             defense.prepare(bench)
             self.surrogate = defense.surrogate()
+
+    def state(self) -> dict[str, Any]:
+        """Return what a checkpoint keeps between rounds."""
+        return {
+            "secret": self.secret,
+            "model": self.books.model,
+            "defense": self.defense.state(),
+            "account": self.books.account.state(),
+        }
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        """Carry on from a `state`. One of release 0.1 has no account."""
+        self.secret, keys = state["secret"], self.bench.parameter_keys
+        self.books.restore(state["model"], keys, self.defense.retracts, state.get("account"))
+        self.defense.restore(state["defense"])
 
     def choose(self, number: int, nodes: Sequence[int], count: int) -> list[int] | None:
         """Sample nodes as the defense prefers, or return None if it has no preference."""
@@ -95,6 +113,8 @@ class Guard:
     ) -> Weights | None:
         """Return the new global model, or None to keep the one in `round`."""
         with self._stage("screen", round.number):
+            self.books.open(round.model, self.bench.parameter_keys, self.defense.retracts)
+            round = replace(round, account=self.books.account)
             updates, verdicts = self._screen(round.model, asked, replies)
         if self.terms.private:
             verdicts |= {update.node: Verdict() for update in updates}
@@ -105,20 +125,35 @@ class Guard:
                 verdicts |= judged
             sent = {update.node: update.weights for update in updates}
             contributions = self._rebuild(round, verdicts, replies, sent)
-        return self.conclude(round, aggregate(contributions) if contributions else None, verdicts)
+        total = aggregate(contributions) if contributions else None
+        passed = [Update(c.node, c.weights, c.metrics[self.terms.count]) for c in contributions]
+        # Subtracting an update from a noised model would reveal it.
+        return self.conclude(round, total, verdicts, () if self.terms.private else passed)
 
     def conclude(
-        self, round: Round, aggregate: Weights | None, verdicts: dict[int, Verdict]
+        self,
+        round: Round,
+        aggregate: Weights | None,
+        verdicts: dict[int, Verdict],
+        passed: Sequence[Update] = (),
     ) -> Weights | None:
-        """Purify the aggregate, and record and log the round."""
+        """Book the updates that were `passed` on, purify their aggregate, and record the round."""
         number, repair = round.number, Repair(None)
         if aggregate is not None:
             aggregate = _sound(aggregate, round.model)
             repair = Repair(aggregate) if _finite(aggregate) else _NOT_FINITE
         if (before := repair.weights) is not None:
             with self._stage("purify", number):
+                if passed:
+                    self.books.enter(round, passed, before)
                 repair = self._purify(round, before)
         after, keys, repaired = repair.weights, self.bench.parameter_keys, False
+        with self._stage("purify", number):
+            if before and after:
+                self.books.close(before, after)
+            elif aggregate:
+                self.books.refuse()
+        self.books.model = _sound(after, round.model) if after else round.model
         if before and after and (repaired := any(after[key] is not before[key] for key in keys)):
             self.journal.latest_repair = Repaired(number, before, after, repair.removed)
         self.record = RoundRecord(
@@ -140,7 +175,7 @@ class Guard:
         if repair.weights is None:
             _log.warning("Sepal keeps the global model: %s", self.record.why_unchanged())
             return None
-        return _sound(repair.weights, round.model)
+        return self.books.model
 
     def evaluate(self, asked: Collection[int], replies: Mapping[int, Reply]) -> dict[int, Metrics]:
         """Return the usable evaluation replies. `record.evaluation` names what was wrong."""
@@ -252,7 +287,7 @@ class Guard:
                 else encode(value)
                 for key, value in as_floats(weights).items()
             }
-            contributions.append(Contribution(update.node, arrays, metrics))
+            contributions.append(Contribution(update.node, arrays, metrics, weights))
         return contributions
 
     def _equalize(
@@ -274,9 +309,10 @@ class Guard:
             metrics | {key: int(bool(metrics.get(key))) for key in fixed} | {self.terms.count: 1}
             for metrics in reported
         ]
+        models = (_distinct(sent.get(node, model), model) for node in nodes)
         return [
-            Contribution(node, _encoded(_distinct(sent.get(node, model), model)), metrics)
-            for node, (metrics, _) in zip(nodes, even_out(reported), strict=True)
+            Contribution(node, _encoded(weights), metrics, weights)
+            for node, weights, (metrics, _) in zip(nodes, models, even_out(reported), strict=True)
         ]
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from flwr.common import log
 
 from flwr_sepal.defense import Federation, Round
-from flwr_sepal.defense.rounds import Contribution, Guard, as_floats
+from flwr_sepal.defense.rounds import Contribution, Guard
 from flwr_sepal.defense.screening import MalformedError, Reply
 from flwr_sepal.errors import SetupError
 from flwr_sepal.flower import deltas, inner
@@ -34,6 +34,7 @@ class Wrapper(Controls):
         self._round = Round(0, {}, [], guard.bench)
         self._names: dict[str, str] = {}
         self._optimizer = optimizer_of(strategy)
+        guard.books.optimizer = self._optimizer or guard.books.optimizer
         self._outermost = False
         self._has_seen_weights = False
 
@@ -79,9 +80,7 @@ class Wrapper(Controls):
             if arrays is None:
                 return None
             if suspect:
-                sent = [
-                    Reply(arrays=each.arrays).weights(as_floats(model)) for each in contributions
-                ]
+                sent = [each.weights for each in contributions]
                 counts = [each.metrics[self.guard.terms.count] for each in contributions]
                 mean = weighted_mean(sent, counts)
                 if deltas.adds_replies(model, mean, self._named(arrays), keys):

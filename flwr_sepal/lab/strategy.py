@@ -10,7 +10,7 @@ def build_strategy(task: Task, secret: str | None, catalog: Catalog) -> Defended
     """The defense gets the model and the server's clean data, and nothing else of the task."""
     settings = task.settings
     clean = task.clean_data().to("cpu")
-    return Defended(
+    strategy = Defended(
         make_aggregator(settings.aggregator, settings.sampled, settings.proximal_mu),
         model=task.initial_model(),
         input_shape=task.dataset.shape,
@@ -19,3 +19,6 @@ def build_strategy(task: Task, secret: str | None, catalog: Catalog) -> Defended
         secret=secret,
         node_timeout=settings.timeout,
     )
+    if not strategy.defense.retracts:
+        strategy.guard.books.budget = 0
+    return strategy

@@ -17,8 +17,9 @@ from flwr_sepal.nn.weights import Weights, flatten, unflatten
 
 BUDGET = 2048 << 20
 """Bytes that an account may take, unless told otherwise."""
+MOST_ROUNDS = 100
+"""Rounds that are held update by update. More would only slow the checkpoints of small models."""
 
-_MOST_ROUNDS = 100  # held update by update; more would only slow the checkpoints of small models
 _SPENT = 1e-5  # an update has left the momentum once this share of it remains
 _EXACT, _LOOSE = 5e-3, 0.5  # what a weighted sum leaves unexplained, as a share of the inflow
 _SLICE = 1 << 16
@@ -99,15 +100,13 @@ class Account:
     budget : int
         Bytes that it may hold between rounds. The oldest rounds are folded into a running sum for
         each node. If even the sums are too many, those of the longest silent nodes are forgotten.
+    rounds : int
+        How many of the latest rounds it may hold update by update.
     """
 
-    def __init__(self, like: Weights, budget: int = BUDGET) -> None:
-        self.keys, self.budget = list(like), budget
+    def __init__(self, like: Weights, budget: int = BUDGET, rounds: int = MOST_ROUNDS) -> None:
+        self.keys, self.budget, self._rounds = list(like), budget, rounds
         self._size = sum(value.numel() for value in like.values())
-        self.clear()
-
-    def clear(self) -> None:
-        """Forget everything, as when training goes on from another model."""
         self._lots: list[Lot] = []
         self._courses: dict[int, _Course] = {}
         self._decay = 0.0
@@ -229,7 +228,7 @@ class Account:
             self._sum_up(node, _SUMS)
         self._courses[_SUMS] = _Course()
         rounds = sorted(self._courses.keys() - {_SUMS})
-        while rounds and (len(rounds) > _MOST_ROUNDS or self.bytes > self.budget):
+        while rounds and (len(rounds) > self._rounds or self.bytes > self.budget):
             oldest = rounds.pop(0)
             for node in [lot.node for lot in self._lots if not lot.is_sum and lot.last == oldest]:
                 self._sum_up(node, oldest)
