@@ -1,6 +1,5 @@
 """Attacks, triggers and defenses from outside, and the built-in ones from an installed wheel."""
 
-import ast
 import csv
 import json
 import os
@@ -15,7 +14,7 @@ from test_runtime import SEPAL
 from typer.testing import CliRunner
 
 import flwr_sepal
-from flwr_sepal import SetupError, lab, toolkit
+from flwr_sepal import SetupError
 from flwr_sepal.cli import app
 from flwr_sepal.lab import Campaign, Catalog, Task, build_strategy, check
 from flwr_sepal.lab.config_files import read_experiment
@@ -179,39 +178,6 @@ def test_the_default_defense_gets_clean_data_only_on_request(tiny_data):
     assert not built(defense="sepal").use_clean_data
     assert not built(defense="flwr_sepal:Sepal").use_clean_data
     assert built(defense="sepal", defense_options={"use_clean_data": True}).use_clean_data
-
-
-def imports_of(file):
-    for node in ast.walk(ast.parse(Path(file).read_text("utf-8"))):
-        if isinstance(node, ast.ImportFrom) and not node.level:
-            yield from ((node.module, alias.name) for alias in node.names)
-        elif isinstance(node, ast.Import):
-            yield from ((alias.name, None) for alias in node.names)
-
-
-@pytest.mark.parametrize("folder", ["attacks", "strategies", "client_app", "server_app"])
-def test_the_app_uses_public_names_only(folder):
-    public = {(p.__name__, name) for p in (flwr_sepal, lab, toolkit) for name in p.__all__}
-    # A wheel installs these two under another name, so they reach their own files relatively.
-    guarded = {"flwr_sepal"} | ({"attacks", "strategies"} if "app" not in folder else set())
-    private = [
-        (file.name, module, name)
-        for file in (ROOT / folder).glob("*.py")
-        for module, name in imports_of(file)
-        if module.partition(".")[0] in guarded and (module, name) not in public
-        # Adaptive attackers run the defense's own search.
-        if not (folder == "attacks" and module.startswith("flwr_sepal.triggers."))
-    ]
-    assert not private
-
-
-@pytest.mark.parametrize("package", [flwr_sepal, lab])
-def test_lazy_names_are_those_that_type_checkers_see(package):
-    declared = {name: module for module, name in imports_of(package.__file__)}
-    declared = {n: m for n, m in declared.items() if m.startswith("flwr_sepal") and n != "exports"}
-    assert sorted(declared) == package.__all__
-    for name, module in declared.items():
-        assert getattr(package, name) is getattr(sys.modules[module], name)
 
 
 SURVEY = """

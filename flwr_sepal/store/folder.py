@@ -122,21 +122,6 @@ class RunFolder:
             raise SetupError(f"{self.path} is no run folder: it has no config.yaml")
         return read_mapping(self.config_path)
 
-    def settings(self) -> Any:
-        from flwr_sepal.lab.stored_settings import stored_settings
-
-        return stored_settings(self)
-
-    def with_stored_options(self, values: Row) -> dict[str, Any]:
-        from flwr_sepal.lab.stored_settings import with_stored_options
-
-        return with_stored_options(self, values)
-
-    def refuse_changes(self, settings: Row) -> None:
-        from flwr_sepal.lab.stored_settings import refuse_changes
-
-        refuse_changes(self, settings)
-
     def begin(self, settings: Row, rounds_done: int = 0) -> None:
         """Store the settings, and drop what a crash left after the rounds that are done."""
         if not self.config_path.exists():
