@@ -5,6 +5,7 @@ import html
 import json
 import random
 import re
+from dataclasses import replace
 from xml.etree import ElementTree
 
 import torch
@@ -14,6 +15,7 @@ from flwr_sepal.defense import Verdict, VerdictKind
 from flwr_sepal.defense.records import RoundRecord
 from flwr_sepal.nn.images import to_png
 from flwr_sepal.report.exhibits import Exhibits
+from flwr_sepal.store.audit import AuditFolder
 from flwr_sepal.store.folder import RunFolder
 
 
@@ -66,7 +68,7 @@ def long_run(path, first_id=1000):
             scored = {"score": draw.random() * 0.6, "evidence": {"threshold": 1.0}}
             if place < 2 and number > 2:
                 scored |= {"score": 1.5 + draw.random(), "target": 2 + place}
-                scored |= {"trigger": pictures[place], "reason": "first seen in a block"}
+                scored |= {"trigger": pictures[place], "reason": "it obeys a pattern"}
                 verdicts.append(verdict(node, "excluded", "attacker", **scored))
             elif kind in ("absent", "malformed"):
                 verdicts.append(verdict(node, kind, reason=f"it was {kind}"))
@@ -83,6 +85,40 @@ def long_run(path, first_id=1000):
             row(number, verdicts, 90 - 70 / number, 60.0 if number == 2 else 1.25, **repair)
         )
     return store(path, rows, clients=12, attackers=2)
+
+
+SITES = {2**63: "St. Anne's", 7: "Nord <b>", 8: "Süd", 9: "West"}
+
+
+def consortium(path):
+    """The folder of a `Defended`: three rounds of watching, and three of enforcing. The first site
+    is accused from round 2. The second is banned and pardoned, and the third is banned."""
+    (folder := AuditFolder(path)).create()
+    picture = folder.add_trigger(to_png(torch.eye(8)[None]))
+    orders = {4: ("ban", 7), 5: ("pardon", 7), 6: ("ban", 8)}
+    for number in range(1, 7):
+        verdicts = {}
+        for place, node in enumerate(SITES):
+            evidence = {"threshold": 3.0, "reaction": place / 100 if place else 0.5}
+            verdicts[node] = Verdict(score=float(place), evidence=evidence)
+        if number > 1:
+            reason = "its updates make the model obey a pattern"
+            verdicts[2**63] = replace(verdicts[2**63], accepted=False, reason=reason, score=9.0)
+        if number == 5:
+            verdicts[7] = Verdict(False, "banned by the operator", kind=VerdictKind.BANNED)
+        stored = RoundRecord(number, verdicts, True, false_alarms=(1, 80)).to_json(str)
+        if number > 1:
+            stored["verdicts"][-1] |= {"trigger": picture, "target": 2}
+        stored |= {"mode": "watch" if number < 4 else "enforce", "model": "none found"}
+        if number == 3:
+            stored |= {"model": "backdoor found", "repair": {"proposed-updates-retracted": 2}}
+        if number == 4:
+            stored |= {"model": "backdoor removed", "repair": {"updates-retracted": 2}}
+            stored |= {"repaired": True, "removed": [{"target": 2, "trigger": picture}]}
+        folder.add_event("round", stored | {"defense": "Sepal", "names": SITES})
+        if number in orders:
+            folder.add_event(orders[number][0], {"node": orders[number][1]})
+    return folder
 
 
 def text_of(page):

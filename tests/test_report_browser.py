@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 from deployed import require
-from made_up_runs import late_backdoor, long_run, row, store, verdict
+from made_up_runs import consortium, late_backdoor, long_run, row, store, verdict
 from test_report_text import sweep
 
 from flwr_sepal.report.pages import write_reports, write_sweep
@@ -40,7 +40,9 @@ def pages(browser, tmp_path_factory):
     written = write_reports([late.path, long.path, odd.path], home / "comparison.html")
     written += write_sweep(sweep(home / "runs", HOSTILE), home / "sweep.html")
     written += write_reports([long.path], home / "site.html", node=str(2**63))
-    for folder in (late, long, odd):
+    sites = consortium(home / "sites")
+    written += write_reports([sites.path], home / "named.html", node="St. Anne's")
+    for folder in (late, long, odd, sites):
         written += write_reports([folder.path], home / f"{folder.path.name}.html")
     return {page.stem: page for page in written}
 
@@ -53,7 +55,9 @@ def show(browser, page, width):
 
 
 @pytest.mark.parametrize("width", [390, 1200])
-@pytest.mark.parametrize("name", ["late", "long", "odd", "site", "comparison", "sweep"])
+@pytest.mark.parametrize(
+    "name", ["late", "long", "odd", "site", "sites", "named", "comparison", "sweep"]
+)
 def test_a_page_fits_is_legible_and_runs_nothing(browser, pages, name, width):
     show(browser, pages[name], width)
     images, fetched, overflows = browser.execute_script(
@@ -100,11 +104,12 @@ def test_a_nodes_link_leads_to_its_picture(browser, pages):
     assert browser.find_element("css selector", ":target").text.endswith(f"node {2**63 + 1}")
 
 
-def test_a_sites_page_prints_whole(browser, pages):
-    show(browser, pages["site"], 700)  # A4, less its margins
+@pytest.mark.parametrize(("name", "rounds"), [("site", 300), ("named", 6)])
+def test_a_sites_page_prints_whole(browser, pages, name, rounds):
+    show(browser, pages[name], 700)  # A4, less its margins
     hidden = (
         "return [...document.querySelectorAll('main *')].filter(e => e.scrollWidth > 700).length"
     )
     assert not browser.execute_script(hidden)
-    assert len(browser.find_elements("css selector", "tbody tr")) == 300
+    assert len(browser.find_elements("css selector", "tbody tr")) == rounds
     assert not browser.find_elements("tag name", "details")

@@ -14,14 +14,14 @@ from flwr_sepal import SetupError
 from flwr_sepal.cli import app
 from flwr_sepal.defense import ModelStatus, VerdictKind
 from flwr_sepal.report.charts import MARKS
-from flwr_sepal.report.nodes import KINDS
+from flwr_sepal.report.nodes import KINDS, NodeHistory
 from flwr_sepal.report.pages import write_reports, write_sweep
 from flwr_sepal.report.results import Outcome, Results
 from flwr_sepal.report.status import Status
 from flwr_sepal.report.story import Story
 from flwr_sepal.report.table import Table
 from flwr_sepal.report.wording import ranges
-from flwr_sepal.store.folder import summarize
+from flwr_sepal.store.folder import RunFolder, summarize
 
 DASH = "\N{EN DASH}"
 
@@ -82,7 +82,8 @@ def test_without_the_truth_only_an_examination_of_the_last_model_clears_it(model
 
 
 def test_every_kind_of_verdict_has_its_words_and_its_mark():
-    assert set(KINDS) == set(MARKS) == set(VerdictKind)
+    assert set(KINDS) == set(MARKS) == {*VerdictKind, "flagged"}
+    assert len({shape for _, shape in MARKS.values()}) == len(MARKS)
 
 
 def test_rounds_of_release_0_1_get_their_kinds(tmp_path):
@@ -100,6 +101,16 @@ def test_rounds_of_release_0_1_get_their_kinds(tmp_path):
         del each["kind"]
     story = Story.read(store(tmp_path, [old]))
     assert {each["reason"]: each["kind"] for each in story.verdicts} == reasons
+
+
+def test_a_site_is_spared_the_jargon_of_release_0_1(tmp_path):
+    (folder := RunFolder(tmp_path)).create()
+    shown = {"trigger": folder.add_trigger(b"a picture"), "target": 2}
+    old = verdict(1, "excluded", reason="first seen in a block", **shown)
+    del old["kind"]
+    text = text_of(*write_reports([store(tmp_path, [row(1, [old])]).path], node="1"))
+    assert "answer class 2 (sort 2) more readily" in text
+    assert "block" not in text
 
 
 def test_only_judged_updates_count_as_false_alarms(tmp_path):
@@ -122,6 +133,16 @@ def test_ranges_lose_nothing_and_cannot_be_joined(numbers):
     assert len(spans) == sum(number - 1 not in numbers for number in numbers)
 
 
+def test_a_course_counts_the_times_only_where_a_node_sat_rounds_out():
+    kinds = {1: "accepted", 2: "accepted", 4: "excluded", 9: "excluded", 10: "absent"}
+    course = NodeHistory(1, [{"round": n, "kind": kind} for n, kind in kinds.items()]).course()
+    assert course.split("; ") == [
+        f"accepted in rounds 1{DASH}2",
+        f"excluded in rounds 4{DASH}9 (2 times)",
+        "absent in round 10",
+    ]
+
+
 def test_a_long_list_is_cut_and_counted():
     assert ranges(range(0, 600, 2), 4) == "0, 2, …, 596, 598 (300 in all)"
 
@@ -130,14 +151,15 @@ def test_a_long_list_is_cut_and_counted():
 def test_a_long_run_has_ranges_a_row_a_round_and_links_to_its_triggers(long):
     text = text_of(*write_reports([long.path]))
     assert (
-        f"Node 1001 (in truth an attacker): accepted in rounds 1{DASH}2 (2 times); "
-        f"excluded in rounds 3{DASH}300 (298 times). See trigger B."
+        f"Node 1001 (in truth an attacker): accepted in rounds 1{DASH}2; "
+        f"excluded in rounds 3{DASH}300. See trigger B."
     ) in text
     assert "Trigger B, recovered for class 3 (sort 3); held against node 1001" in text
     assert f"7 | 80.00 | 1.25 | 9 of 12 | 1000{DASH}1001 | | | 1005 |" in text
     assert (
         "backdoor removed | repaired against class 2 (sort 2); updates retracted: 4 | 4 |" in text
     )
+    assert "Earlier updates taken back out of the model: 4, in round 3." in text
     assert "threshold" in plotted_text(long.report_path)
 
 
@@ -146,10 +168,10 @@ def test_a_sites_page_is_about_that_site_alone(long):
     text = text_of(page)
     assert page == long.path / "node-1001.html"
     assert set(re.findall(r"\b10[01]\d\b", text + " ".join(plotted_text(page)))) == {"1001"}
-    assert not re.search("in truth|seen in a block|sort 2|poison ", text)
+    assert not re.search("in truth|sort 2|poison ", text)
     assert "answer class 3 (sort 3) more readily" in text
     own, *others = (long.rounds()[-1]["verdicts"][at]["score"] for at in (1, 0, *range(2, 12)))
-    assert f"300 | excluded | {own:.3g} | {sorted(others)[5]:.3g} | {max(others):.3g} |" in text
+    assert f"300 | excluded | {own:.3g} | 1 | {sorted(others)[5]:.3g} | {max(others):.3g} |" in text
     assert (page.read_text().count("image/png"), "<details" in page.read_text()) == (1, False)
     with pytest.raises(SetupError, match=f"took no part in .*, which had nodes 1000{DASH}1011"):
         write_reports([long.path], node="../7")

@@ -21,6 +21,8 @@ NARROW, WIDE = 3.8, 9.0
 BLUE, RED, GREY = "#0072b2", "#d55e00", "#aab4bc"
 MARKS = {
     "excluded": (RED, "s"),
+    "flagged": (RED, "P"),
+    "banned": ("#000000", "*"),
     "suspected": ("#e69f00", "D"),
     "sabotage": ("#000000", "X"),
     "malformed": ("#cc79a7", "^"),

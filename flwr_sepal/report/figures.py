@@ -22,6 +22,7 @@ from flwr_sepal.report.charts import (
     styled,
     whole_numbers,
 )
+from flwr_sepal.report.nodes import reading
 from flwr_sepal.report.story import Story
 from flwr_sepal.store.folder import Row
 
@@ -77,7 +78,8 @@ def verdict_map(story: Story, width: float) -> Chart | None:
     if attackers := sum(node.role == "attacker" for node in story.nodes):
         marks["true attackers"] = axes.axhspan(-0.5, attackers - 0.5, color=RED, alpha=0.1, lw=0)
     ticks = story.nodes[:: math.ceil(len(places) / _LABELLED_NODES)]
-    names = [name if len(name := str(each.node)) < 8 else f"…{name[-5:]}" for each in ticks]
+    ids = (text if len(text := str(each.node)) < 8 else f"…{text[-5:]}" for each in ticks)
+    names = [label(story.names.get(e.node, id_), 14) for e, id_ in zip(ticks, ids, strict=True)]
     axes.set_yticks([places[each.node] for each in ticks], names, fontsize=8.5)
     axes.set(ylabel="node", ylim=(len(places) - 0.2, -0.8))
     whole_numbers(axes)
@@ -86,31 +88,29 @@ def verdict_map(story: Story, width: float) -> Chart | None:
 
 
 @styled
-def scores(story: Story, node: int | None = None) -> Chart | None:
-    """Plot each update's score. Given a node, set its scores apart, and say nothing of the rest."""
-    scored = [verdict for verdict in story.verdicts if verdict["score"] is not None]
-    own = [verdict for verdict in scored if node in (None, verdict["node"])]
+def scores(story: Story, node: int | None = None, measure: str = "score") -> Chart | None:
+    """Plot a measure of each update. Given a node, set it apart, and say nothing of the rest."""
+    points = [
+        (v, (v["round"], y)) for v in story.verdicts if (y := reading(v, measure)) is not None
+    ]
+    own = [(verdict, point) for verdict, point in points if node in (None, verdict["node"])]
     if not own:
         return None
     (figure, axes), marks = panel(2.5), {}
-    if others := [(v["round"], v["score"]) for v in scored if node not in (None, v["node"])]:
+    if others := [point for verdict, point in points if node not in (None, verdict["node"])]:
         scatter(axes, sorted(others), s=30, color=GREY, marker=".")
         marks["other sites"] = _key(GREY, ".")
     for kind in reversed(story.kinds):
-        if points := [(v["round"], v["score"]) for v in own if v["kind"] == kind]:
+        if shown := [point for verdict, point in own if verdict["kind"] == kind]:
             colour, marker = (BLUE, "o") if kind == "accepted" and others else MARKS[kind]
-            scatter(axes, points, s=30 if marker == "." else 14, color=colour, marker=marker)
+            scatter(axes, shown, s=30 if marker == "." else 14, color=colour, marker=marker)
             marks[kind if node is None else f"this site: {kind}"] = _key(colour, marker)
-    limits = {
-        v["round"]: v["evidence"]["threshold"]
-        for v in scored
-        if isinstance(v["evidence"].get("threshold"), int | float)
-    }
-    if limits:
+    limits = {v["round"]: y for v, _ in own if (y := reading(v, "threshold")) is not None}
+    if limits and measure == "score":
         style = {"color": "black", "lw": 1, "ls": "--", "marker": "_" * (len(limits) == 1)}
         (marks["threshold"],) = axes.plot(list(limits), list(limits.values()), **style)
-    sized = any("trigger-sizes" in verdict["evidence"] for verdict in scored)
-    axes.set_title(title := "Anomaly index of each update" if sized else "Score of each update")
+    sized = any("trigger-sizes" in verdict["evidence"] for verdict, _ in own)
+    axes.set_title(title := f"{'Anomaly index' if sized else measure.capitalize()} of each update")
     whole_numbers(axes)
     legend(figure, marks, 2)
     return Chart(figure, f"{title}, by round. The table by round has the values.")

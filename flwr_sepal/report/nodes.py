@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
-from flwr_sepal.report.wording import abridged, count, span
+from flwr_sepal.report.wording import abridged, numbered
 from flwr_sepal.store.folder import Row
 
 
@@ -26,6 +26,16 @@ KINDS = {
         "{were} excluded",
         "The defense judged the update and left it out. It is a measurement, not proof of intent.",
         _CHECK_DATA,
+    ),
+    "flagged": Kind(
+        "{were} flagged",
+        "The defense would have left the update out. It was only watching, so the update was used.",
+        _CHECK_DATA,
+    ),
+    "banned": Kind(
+        "{were} banned",
+        "The operator ordered the node's updates to be left out, which watch mode does not do.",
+        "Ask the operator why, and for a pardon once the cause is mended.",
     ),
     "suspected": Kind(
         "{were} suspected",
@@ -55,10 +65,16 @@ KINDS = {
     ),
     "accepted": Kind("{were} accepted", "The update was used.", "Nothing is needed."),
 }
-"""By the value of a `VerdictKind`, the gravest first."""
+"""By the value of a `VerdictKind`, the gravest first. Only watch mode flags."""
 
-ACCUSING = ("excluded", "suspected", "sabotage")
-UNJUDGED = ("malformed", "absent")
+_ACCUSING = ("excluded", "flagged", "suspected", "sabotage")
+UNJUDGED = ("banned", "malformed", "absent")
+
+
+def reading(verdict: Row, name: str) -> float | None:
+    """Return a verdict's score, or a number of its evidence."""
+    value = verdict["score"] if name == "score" else verdict["evidence"].get(name)
+    return value if isinstance(value, int | float) else None
 
 
 @dataclass(frozen=True)
@@ -80,14 +96,25 @@ class NodeHistory:
         own = {verdict["kind"] for verdict in self.verdicts}
         return [kind for kind in KINDS if kind in own]
 
+    @property
+    def accused(self) -> bool:
+        return any(kind in _ACCUSING for kind in self.kinds)
+
     def latest(self, kind: str) -> Row:
         return next(verdict for verdict in reversed(self.verdicts) if verdict["kind"] == kind)
+
+    def causes(self) -> list[Row]:
+        """The latest verdict of each kind but acceptance, and each reason only once."""
+        latest = [self.latest(kind) for kind in self.kinds if kind != "accepted"]
+        return list({verdict["reason"]: verdict for verdict in reversed(latest)}.values())[::-1]
 
     def course(self, most: int = 6) -> str:
         """Join the verdicts of one kind that follow each other, across rounds that it sat out."""
         stretches = []
         for kind, verdicts in groupby(self.verdicts, lambda verdict: verdict["kind"]):
             rounds = [verdict["round"] for verdict in verdicts]
-            several = f"s {span(rounds[0], rounds[-1])} ({count(len(rounds), 'time')})"
-            stretches.append(f"{kind} in round{several if rounds[1:] else f' {rounds[0]}'}")
+            times = f" ({len(rounds)} times)" * (len(rounds) != rounds[-1] - rounds[0] + 1)
+            stretches.append(
+                f"{kind} in {numbered('round', range(rounds[0], rounds[-1] + 1))}{times}"
+            )
         return abridged(stretches, most, "; ")

@@ -26,7 +26,7 @@ _MAPS: dict[str, tuple[Column, str]] = {
 def comparison_page(stories: Sequence[Story], pages: Sequence[Path]) -> Page:
     """`pages` are the runs' own reports."""
     differing = _differing([story.settings or {} for story in stories])
-    rows, mapped = [], []
+    rows, mapped, columns = [], [], [key for key in differing if key != "rounds"]
     for story in stories:
         settings, summary = story.settings or {}, story.summary or {}
         left_out = [
@@ -41,14 +41,14 @@ def comparison_page(stories: Sequence[Story], pages: Sequence[Path]) -> Page:
                 *left_out,
                 f"{len(story.rows)} of {settings['rounds']}",
                 *_cells(summary, _THEN),
-                *(str(settings[key]) for key in differing),
+                *(str(settings[key]) for key in columns),
             ]
         )
         others = (f"{k}={settings[k]}" for k in differing if k not in ("defense", "attack", "seed"))
         if not story.unfinished:
             mapped.append((story.defense, ", ".join([settings["attack"], *others]), summary))
     header = ["run", *_header(_FIRST), "model", "attackers' updates left out"]
-    header += ["honest updates left out", "rounds", *_header(_THEN), *differing]
+    header += ["honest updates left out", "rounds", *_header(_THEN), *columns]
     caption = f"An unfinished run's final model is its latest. {MEANS_ARE}"
     curves = {story.name: story.rows for story in stories}
     charts = _heat_maps(mapped) | {

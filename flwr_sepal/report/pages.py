@@ -36,6 +36,8 @@ def run_page(story: Story) -> Page:
         "features": figures.features(story),
         "attention": figures.attention(story),
     }
+    if story.orders():
+        tables["orders"] = run_tables.orders(story)
     if story.settings:
         charts["accuracy"] = figures.curves({"": story.rows}, "main_accuracy")
         charts["success"] = figures.curves({"": story.rows}, "attack_success_rate")
@@ -66,6 +68,8 @@ def write_reports(
                 return page.write(out or folder.path / f"{page.name}.html", export)
             if len(folders) == 1:
                 return run_page(story).write(out or folder.report_path, export)
+            if not story.settings:
+                raise SetupError(f"{folder.path} is no experiment's folder; report on it alone")
             written += [] if out else run_page(story).write(folder.report_path)
     names = Counter(story.name for story in stories)
     distinct = [

@@ -1,8 +1,9 @@
 """A run's tables, which hold the exact values behind its figures."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
+from flwr_sepal.report.nodes import reading
 from flwr_sepal.report.story import Story
 from flwr_sepal.report.table import Table
 from flwr_sepal.report.wording import ranges, span
@@ -32,11 +33,8 @@ def outcomes(story: Story) -> Table:
 
 
 def by_round(story: Story) -> Table:
-    """Columns that would be empty throughout are left out."""
-    rows = [dict(_round_cells(story, row)) for row in story.rows]
-    header = [name for name in rows[0] if any(row[name] for row in rows)]
     caption = "Each round's model and verdicts. Verdicts other than acceptance list their nodes."
-    return Table(caption, header, [[row[name] for name in header] for row in rows])
+    return Table.of(caption, [dict(_round_cells(story, row)) for row in story.rows])
 
 
 def _round_cells(story: Story, row: Row) -> Iterator[tuple[str, str]]:
@@ -44,16 +42,21 @@ def _round_cells(story: Story, row: Row) -> Iterator[tuple[str, str]]:
     if story.settings:
         yield "MA, %", f"{row['main_accuracy']:.2f}"
         yield "ASR, %", f"{row['attack_success_rate']:.2f}"
+    yield "mode", row.get("mode", "") if story.watched else ""
     verdicts = row["verdicts"]
     yield "used", f"{sum(verdict['accepted'] for verdict in verdicts)} of {len(verdicts)}"
     for kind in [kind for kind in story.kinds if kind != "accepted"]:
-        yield kind, ranges((v["node"] for v in verdicts if v["kind"] == kind), _LISTED_NODES)
+        yield kind, story.listed((v["node"] for v in verdicts if v["kind"] == kind), _LISTED_NODES)
     for name, accepted in (("scores, used", True), ("scores, left out", False)):
-        scores = [v["score"] for v in verdicts if v["accepted"] == accepted]
-        scores = sorted(score for score in scores if score is not None)
-        yield name, " to ".join(dict.fromkeys(map(number, scores[:1] + scores[-1:])))
+        yield name, _extremes((v for v in verdicts if v["accepted"] == accepted), "score")
+    yield "threshold", _extremes(verdicts, "threshold")
     yield "model", "" if row["model"] == "not examined" else row["model"]
     yield "after aggregation", "; ".join(_repairs(story, row))
+
+
+def _extremes(verdicts: Iterable[Row], measure: str) -> str:
+    values = sorted(value for v in verdicts if (value := reading(v, measure)) is not None)
+    return " to ".join(dict.fromkeys(map(number, values[:1] + values[-1:])))
 
 
 def _repairs(story: Story, row: Row) -> Iterator[str]:
@@ -68,6 +71,11 @@ def _repairs(story: Story, row: Row) -> Iterator[str]:
             yield f"{key.replace('-', ' ')}: {number(value) if isinstance(value, float) else value}"
         elif value and all(isinstance(each, int) for each in value):
             yield f"{key.replace('-', ' ')}: {ranges(value)}"
+
+
+def orders(story: Story) -> Table:
+    rows = [[story.who(o["node"]), o["verb"], str(o["after"]), o["time"]] for o in story.orders()]
+    return Table("The operator's orders.", ["node", "order", "after round", "time"], rows)
 
 
 def timing(story: Story) -> Table:

@@ -5,30 +5,44 @@ from statistics import median
 
 from flwr_sepal.errors import SetupError
 from flwr_sepal.report import figures
+from flwr_sepal.report.nodes import NodeHistory, reading
 from flwr_sepal.report.page import Page
 from flwr_sepal.report.run_tables import number
 from flwr_sepal.report.story import Story
 from flwr_sepal.report.table import Table
-from flwr_sepal.report.wording import numbered
 
 
 def site_page(story: Story, name: str) -> Page:
-    known = {str(each.node): each for each in story.nodes}
-    if not (site := known.get(name.strip())):
-        nodes = numbered("node", (each.node for each in story.nodes))
+    site = _find(story, name.strip())
+    charts = {each: figures.scores(story, site.node, each) for each in ("score", "reaction")}
+    pictures = {aim: story.pictures[each] for aim, each in story.pictures_of(site).items()}
+    table = _by_round(story, site, "reaction" if charts["reaction"] else "score")
+    values = {"story": story, "site": site, "pictures": pictures}
+    return Page(f"node-{site.node}", "site.html", {"rounds": table}, charts, values)
+
+
+def _find(story: Story, name: str) -> NodeHistory:
+    found = [each for each in story.nodes if name in (str(each.node), story.names.get(each.node))]
+    if not found:
+        nodes = story.whom([each.node for each in story.nodes])
         raise SetupError(f"node {name!r} took no part in {story.name}, which had {nodes}")
+    if found[1:]:
+        ids = " and ".join(str(each.node) for each in found)
+        raise SetupError(f"{name!r} names the nodes {ids}; give the id of one")
+    return found[0]
+
+
+def _by_round(story: Story, site: NodeHistory, compared: str) -> Table:
     others = defaultdict(list)
     for verdict in story.verdicts:
-        if verdict["node"] != site.node and verdict["score"] is not None:
-            others[verdict["round"]].append(verdict["score"])
-    header, rows = ["round", "verdict"], [[str(v["round"]), v["kind"]] for v in site.verdicts]
-    if chart := figures.scores(story, site.node):
-        header += ["its score", "others' median", "others' highest"]
-        for row, verdict in zip(rows, site.verdicts, strict=True):
-            scores = others[verdict["round"]]
-            beside = (median(scores), max(scores)) if scores else (None, None)
-            row += map(number, (verdict["score"], *beside))
-    table = Table("The rounds in which this site was asked for an update.", header, rows)
-    pictures = {aim: story.pictures[each] for aim, each in story.pictures_of(site).items()}
-    values = {"story": story, "site": site, "pictures": pictures}
-    return Page(f"node-{site.node}", "site.html", {"rounds": table}, {"scores": chart}, values)
+        if verdict["node"] != site.node and (value := reading(verdict, compared)) is not None:
+            others[verdict["round"]].append(value)
+    rows = []
+    for verdict in site.verdicts:
+        own = {name: reading(verdict, name) for name in ("score", "threshold", compared)}
+        beside = others[verdict["round"]]
+        own[f"others' median {compared}"] = median(beside) if beside else None
+        own[f"others' highest {compared}"] = max(beside, default=None)
+        numbers = {name: number(value) for name, value in own.items()}
+        rows.append({"round": str(verdict["round"]), "verdict": verdict["kind"]} | numbers)
+    return Table.of("The rounds in which this site was asked for an update.", rows)

@@ -7,6 +7,8 @@ from typing import Literal, NamedTuple
 
 from flwr_sepal.report.measures import WORKING_ATTACK
 from flwr_sepal.report.story import Story
+from flwr_sepal.report.watching import watched
+from flwr_sepal.report.wording import numbered
 from flwr_sepal.store.folder import Row
 
 _STOPPED_ATTACK = 10  # ASR under which an attack has failed
@@ -57,6 +59,13 @@ UNEXAMINED = Conclusion(
     "The {} model was not examined for a backdoor",
     f"Do not use it until you {_SCAN}.",
 )
+WATCHED = Conclusion(
+    "only watched",
+    "unsure",
+    "The {} model holds updates that the defense would have left out",
+    f"Ask the flagged sites about their data, and switch to enforce mode. Do not use this model "
+    f"until you {_SCAN}.",
+)
 _EXAMINATIONS = {
     "backdoor found": (FOUND, "found a backdoor that it did not remove"),
     "backdoor removed": (REMOVED, "found a backdoor and removed it"),
@@ -90,6 +99,8 @@ class Status:
             return INACCURATE
         if self._attacked:
             return UNCLEAR if success >= _STOPPED_ATTACK else WITHSTOOD
+        if watched(last) and "flagged" in self.story.kinds:
+            return WATCHED
         return UNEXAMINED if self._changed_since else seen
 
     @property
@@ -99,9 +110,11 @@ class Status:
     def findings(self) -> Iterator[str]:
         story, last = self.story, self.story.rows[-1]
         if not story.settings:
-            yield f"This covers rounds {story.rows[0]['round']} to {last['round']}."
+            yield f"This covers {numbered('round', (row['round'] for row in story.rows))}."
         elif story.unfinished:
             yield f"This is unfinished: {len(story.rows)} of {story.settings['rounds']} rounds."
+        if story.watched:
+            yield f"The defense only watched in {numbered('round', story.watched)}."
         if self._attacked:
             yield (
                 f"The {self.which} model sends {last['attack_success_rate']:.1f}% of triggered "
@@ -120,6 +133,10 @@ class Status:
             )
         else:
             yield "The defense reported no examination of the model itself."
+        if cured := [
+            r["round"] for r in story.rows if r["model"] == "backdoor removed" and r is not examined
+        ]:
+            yield f"Earlier, it removed a backdoor in {numbered('round', cured)}."
         if self.conclusion is UNEXAMINED and story.accuses:
             yield "Some updates looked harmful, and earlier ones like them may have been used."
 

@@ -1,19 +1,27 @@
 """All that one report is made from, and the plain statements that follow from it."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Self
 
 from flwr_sepal.errors import SetupError
 from flwr_sepal.report.exhibits import Exhibits
-from flwr_sepal.report.nodes import ACCUSING, KINDS, UNJUDGED, NodeHistory
-from flwr_sepal.report.wording import count, numbered, share
+from flwr_sepal.report.nodes import KINDS, UNJUDGED, NodeHistory
+from flwr_sepal.report.watching import as_it_happened, watched
+from flwr_sepal.report.wording import abridged, count, numbered, ranges, share
+from flwr_sepal.store.audit import AuditFolder
 from flwr_sepal.store.folder import Row, RunFolder, summarize
 from flwr_sepal.store.migrations import upgraded_round
 
 _LETTERS, _MOST_REMOVED = "ABCDEFGHJKLM", 8
+_ORDERS = {"ban": "banned", "pardon": "pardoned"}
+_REPAIRS = {
+    "updates-retracted": "Earlier updates taken back out of the model",
+    "updates-given-back": "Updates put back in",
+    "triggers-unlearned": "Times that the model was trained to ignore a trigger",
+}
 
 
 @dataclass(frozen=True)
@@ -28,24 +36,75 @@ class Recovered:
 
 @dataclass(frozen=True)
 class Story:
-    """`settings` is None outside the app, where nothing is known of attackers or a test set."""
+    """`settings` is None outside the app, where nothing is known of attackers or a test set.
+    `events` are the lines of an audit log."""
 
     name: str
     defense: str
-    rows: Sequence[Row]
+    records: Sequence[Row]
     pictures: Mapping[str, bytes]
     exhibits: Exhibits = field(default_factory=Exhibits)
     settings: Row | None = None
+    events: Sequence[Row] = ()
 
     @classmethod
     def read(cls, folder: RunFolder) -> Self:
-        settings, stored = folder.config(), folder.exhibits()
-        if not (rows := list(map(upgraded_round, folder.rounds()))):
+        """Read the folder of a run, or that of a `Defended` strategy."""
+        log = AuditFolder(folder.path)
+        events = [event for _, event in log.events()]
+        if log.audit_path.exists() and not folder.config_path.exists():
+            settings, rows = None, [event for event in events if event["event"] == "round"]
+            defense = next((e["defense"] for e in reversed(events) if "defense" in e), "")
+        else:
+            settings, rows = folder.config(), folder.rounds()
+            defense = settings["defense"]
+        if not rows:
             raise SetupError(f"the run in {folder.path} has not finished a round yet")
+        stored = folder.exhibits()
         exhibits = Exhibits.model_validate_json(stored) if stored else Exhibits()
-        return cls(
-            folder.path.name, settings["defense"], rows, folder.triggers(), exhibits, settings
-        )
+        return cls(folder.path.name, defense, rows, folder.triggers(), exhibits, settings, events)
+
+    @cached_property
+    def rows(self) -> list[Row]:
+        return [as_it_happened(upgraded_round(record)) for record in self.records]
+
+    @cached_property
+    def watched(self) -> list[int]:
+        """The rounds in watch mode."""
+        return [row["round"] for row in self.rows if watched(row)]
+
+    @cached_property
+    def names(self) -> dict[int, str]:
+        given = (each.get("names", {}) for each in (*self.events, *self.rows))
+        return {int(node): name for names in given for node, name in names.items()}
+
+    def who(self, node: int) -> str:
+        return self.names.get(node, f"node {node}")
+
+    def listed(self, nodes: Iterable[int], most: int = 12) -> str:
+        """Name the nodes that have names, and give the others' ids as ranges."""
+        distinct = set(nodes)
+        named = abridged(sorted(self.names[node] for node in distinct & self.names.keys()), most)
+        return ", ".join(filter(None, [named, ranges(distinct - self.names.keys(), most)]))
+
+    def whom(self, nodes: Sequence[int]) -> str:
+        return self.listed(nodes) if self.names.keys() & nodes else numbered("node", nodes)
+
+    def orders(self, node: int | None = None) -> list[Row]:
+        """The operator's bans and pardons of one node or of all, each `after` some round."""
+        orders, after = list[Row](), 0
+        for event in self.events:
+            if event["event"] == "round":
+                after = event["round"]
+            elif event["event"] in _ORDERS and node in (None, event["node"]):
+                orders.append({**event, "verb": _ORDERS[event["event"]], "after": after})
+        return orders
+
+    @cached_property
+    def banned(self) -> list[int]:
+        """The nodes whose latest order is a ban."""
+        latest = {order["node"]: order["event"] for order in self.orders()}
+        return [node for node, event in latest.items() if event == "ban"]
 
     @cached_property
     def summary(self) -> Row | None:
@@ -66,7 +125,7 @@ class Story:
 
     @property
     def accuses(self) -> bool:
-        return any(kind in ACCUSING for kind in self.kinds)
+        return any(node.accused for node in self.nodes)
 
     @cached_property
     def nodes(self) -> list[NodeHistory]:
@@ -75,7 +134,7 @@ class Story:
         for verdict in self.verdicts:
             sent[verdict["node"]].append(verdict)
         histories = [NodeHistory(node, own) for node, own in sent.items()]
-        return sorted(histories, key=lambda each: (each.role, each.node))
+        return sorted(histories, key=lambda e: (e.role, self.names.get(e.node, ""), e.node))
 
     def noted(self) -> list[NodeHistory]:
         """The nodes with any verdict but acceptance, the gravest and the most frequent first."""
@@ -122,10 +181,16 @@ class Story:
                 nodes = f", from {some} of {count(of, 'node')}" if out else ""
                 alarms = " (false alarms)" * (role == "honest")
                 yield f"{start} left out{alarms}: {share(len(out), len(judged))}{nodes}."
+        if self.banned:
+            yield f"Banned at present: {self.whom(self.banned)}."
         if self.accuses:
             yield self.false_alarms()
         if repaired := [row["round"] for row in self.rows if row["repaired"]]:
             yield f"The defense changed the aggregate in {numbered('round', repaired)}."
+        for key, sentence in _REPAIRS.items():
+            if done := [row for row in self.rows if row["repair"].get(key)]:
+                total, rounds = sum(r["repair"][key] for r in done), (r["round"] for r in done)
+                yield f"{sentence}: {total}, in {numbered('round', rounds)}."
         if stalled := [row["round"] for row in self.rows if not row["aggregated"]]:
             yield f"Nothing was aggregated in {numbered('round', stalled)}."
 

@@ -1,9 +1,10 @@
 """A table of text, and its spelling in Markdown and LaTeX, where that text stays text."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
 _LATEX = str.maketrans(
     {sign: f"\\{sign}" for sign in "#$%&_{}"}
@@ -51,6 +52,12 @@ class Table:
     rows: Sequence[Sequence[str]]
     labels: int = 1
     links: Sequence[Path | None] = ()
+
+    @classmethod
+    def of(cls, caption: str, rows: Sequence[Mapping[str, str]]) -> Self:
+        """Take cells by their column's name, and leave out the columns that are empty."""
+        header = [name for name in rows[0] if any(row[name] for row in rows)]
+        return cls(caption, header, [[row[name] for name in header] for row in rows])
 
     def markdown(self) -> str:
         return markdown_table(self.header, self.rows)

@@ -14,7 +14,8 @@ _KINDS = {
 def upgraded_round(row: Row) -> Row:
     """Add the model's status and the verdicts' kinds, where they are missing."""
     verdicts = [
-        each if "kind" in each else {**each, "kind": _kind(each)} for each in row["verdicts"]
+        each if "kind" in each else {**each, "kind": _kind(each), "release": "0.1"}
+        for each in row["verdicts"]
     ]
     return {"model": "not examined", "repaired": False, "removed": [], **row, "verdicts": verdicts}
 

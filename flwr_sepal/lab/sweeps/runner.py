@@ -71,7 +71,7 @@ class Plan:
                     show(f"{title}  FAILED: {error}")
             else:
                 main, attack = summary["main_accuracy"], summary["attack_success_rate"]
-                show(f"{title}  MA {main:.1f}  ASR {attack:.1f}")
+                show(f"{title}  MA {main:.1f}  ASR {attack:.1f} (means of the last rounds)")
 
         pool = ThreadPoolExecutor(jobs)
         try:
