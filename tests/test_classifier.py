@@ -198,3 +198,11 @@ def test_a_gpu_whose_driver_is_too_old_is_not_touched():
         seeded(0),
     ):
         assert (gpu_count(), default_device().type) == (0, "cpu")
+
+
+@pytest.mark.parametrize("name", ["dict", "sigmoids"])
+def test_only_a_multi_label_model_must_keep_the_level_of_its_logits(name):
+    divergence, taught = Classifier(Net(OUTPUTS[name]), SHAPE).divergence, torch.randn(4, 5)
+    least = divergence(taught, taught)
+    assert divergence(taught.flip(1), taught) > least
+    assert (divergence(taught + 1, taught) > least + 1e-3) == (name == "sigmoids")

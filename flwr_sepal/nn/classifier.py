@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from flwr_sepal.errors import SetupError
 from flwr_sepal.nn.copying import copy_model
@@ -119,6 +120,16 @@ class Classifier(nn.Module):
     def accuracy(self, examples: Examples) -> float:
         """Return the share of examples classified right, from 0 to 1."""
         return int((self.predict(examples.images) == examples.labels).sum()) / len(examples)
+
+    def divergence(self, logits: Tensor, taught: Tensor) -> Tensor:
+        """Return the mean cross-entropy of some logits against those that they should be like.
+
+        A softmax ignores a shift of all logits, which changes a multi-label model's answers.
+        """
+        if self.multi_label:
+            errors = functional.binary_cross_entropy_with_logits(logits, taught.sigmoid())
+            return self.classes * errors
+        return functional.cross_entropy(logits, taught.softmax(1))
 
     @contextmanager
     def trainable(self) -> Iterator[Self]:
