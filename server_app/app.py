@@ -77,7 +77,7 @@ class Run:
         self.campaign = Campaign.of(task, CATALOG)
         self.harness = Harness(roster, self.campaign, task.dataset.layout)
         self.scorer = Classifier(model, task.dataset.shape).to(default_device())
-        self.test, self.weights, self.done = task.dataset.test.to("cpu"), snapshot(model), 0
+        self.test, self.weights, self.done = task.dataset.test.to("cpu"), task.first_weights, 0
         self.exhibitor = Exhibitor(task, self.campaign, self.scorer)
         if saved:
             self._restore(saved)

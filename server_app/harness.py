@@ -43,9 +43,10 @@ class Harness(ExchangeGrid):
         if self.roster.simulated:  # Flower's strategies sample from the global generator
             random.seed(derive_seed(settings.seed, "sample", number))
         since = number - settings.attack_start
+        within = since >= 0 and (settings.attack_end == "auto" or number <= settings.attack_end)
         self._attacking = {
-            "random": since >= 0,
-            "fixed": since >= 0 and since % settings.attack_period == 0,
+            "random": within,
+            "fixed": within and since % settings.attack_period == 0,
             "single-shot": number == settings.rounds - SHOT_LEAD,
         }[settings.participation]
         attackers = [name for name, member in self._members.items() if member.rank is not None]

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import ROOT, run
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from torch import nn
 
 from attacks.triggers import Square
@@ -77,13 +77,33 @@ def test_the_oracle_drops_exactly_the_attackers(tiny_data, tmp_path):
             [0, 1, 0, 0, 1, 0, 0, 1],
         ),
         ({"participation": "single-shot"}, [0, 1, 0, 0, 0, 0, 0, 0]),
-        ({"attack_start": 7, "per_round": 8}, [0, 0, 0, 0, 0, 0, 4, 4]),
+        ({"attack_start": 6, "attack_end": 7, "per_round": 8}, [0, 0, 0, 0, 0, 4, 4, 0]),
     ],
 )
 def test_participation(tiny_data, tmp_path, settings, attackers):
     shared = {"clients": 8, "per_round": 2, "attackers": 4, "rounds": 8}
     folder = run(tiny_data, tmp_path, **shared | settings)
     assert [each.count("attacker") for each in roles(folder)] == attackers
+
+
+@pytest.mark.slow
+def test_a_run_starts_from_the_model_of_another(tiny_data, tmp_path):
+    first = run(tiny_data, tmp_path / "first", attack="none")
+    still = {
+        "attack": "none",
+        "rounds": 1,
+        "learning_rate": 1e-12,
+        "initial_model": str(first.path),
+    }
+    second = run(tiny_data, tmp_path / "second", **still)
+    before, after = (load_file(each.model_path) for each in (first, second))
+    assert torch.allclose(before["0.weight"], after["0.weight"], atol=1e-6)
+    assert first.summary()["keys"]["data"] != second.summary()["keys"]["data"]
+    with pytest.raises(SetupError, match=r"initial-model: .* does not fit the model"):
+        run(tiny_data, tmp_path / "third", model="resnet10", **still)
+    save_file(before | {"0.weight": -before["0.weight"]}, first.model_path)
+    with pytest.raises(SetupError, match="put the earlier weights back"):
+        run(tiny_data, second.path, resume=True, **still)
 
 
 def test_the_defense_receives_nothing_of_the_harness(tiny_data, tmp_path, monkeypatch):

@@ -56,6 +56,8 @@ def test_all_problems_come_together_with_their_remedies():
         ({"participation": "single-shot", "rounds": 6, "per-round": 4}, "more than 6 rounds"),
         ({"participation": "fixed"}, "needs 10 honest clients"),
         ({"attack-start": 11}, "after the last round"),
+        ({"attack-start": 5, "attack-end": 4}, "before attack-start"),
+        ({"initial-model": "absent.pt"}, "initial-model: there is no file or folder"),
         ({"defense": "suda+flsad", "defense-options": "{suda: {step: 1}}"}, "suda.step is not a"),
         ({"defense-options": "{a: "}, "not valid YAML"),
         ({"learning-rate": ".nan"}, "learning-rate"),

@@ -70,7 +70,7 @@ def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]
 def anchor_paths(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     """Make the paths among settings absolute, since the app runs in another directory."""
     anchored = dict(values)
-    for key in ("dataset", "data-dir", "out"):
+    for key in ("dataset", "data-dir", "initial-model", "out"):
         if isinstance(text := values.get(key), str) and text:
             path = folder / Path(text).expanduser()
             like_path = path.exists() or path.suffix or len(Path(text).parts) > 1

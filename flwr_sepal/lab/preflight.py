@@ -85,6 +85,8 @@ def _conflicts(settings: Settings) -> Iterator[tuple[set[str], str]]:
             )
     if attackers and settings.attack_start > settings.rounds:
         yield {"rounds"}, f"attack-start={settings.attack_start} is after the last round; lower it"
+    if settings.attack_end != "auto" and settings.attack_end < settings.attack_start:
+        yield set(), f"attack-end={settings.attack_end} is before attack-start; raise it"
     if attackers and settings.participation == "single-shot" and settings.rounds <= SHOT_LEAD:
         yield {"rounds"}, f"a single shot needs more than {SHOT_LEAD} rounds; raise rounds"
 
@@ -104,4 +106,6 @@ def _check_data(task: Task, catalog: Catalog, problems: Problems) -> None:
         trigger_design(settings, dataset.shape, catalog).build()
     with problems.catch():
         Campaign.of(task, catalog)
+    with problems.catch():
+        task.given_weights()
     build_strategy(task, None, catalog)

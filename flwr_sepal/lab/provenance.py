@@ -40,9 +40,9 @@ class Provenance:
 
     @staticmethod
     def data(task: Task) -> str:
-        """Key the images and labels as they are read, whatever files they came from."""
+        """Key the images, labels and given weights as read, whatever files they came from."""
         train, test = task.dataset.train, task.dataset.test
-        return data_key(train.images, train.labels, test.images, test.labels)
+        return data_key(train.images, train.labels, test.images, test.labels, *task.given_weights())
 
     def _parts(self, settings: Settings) -> Iterator[str]:
         yield self._shared

@@ -9,6 +9,7 @@ from flwr_sepal.factories import Factory
 from flwr_sepal.lab.registry import Catalog
 from flwr_sepal.lab.task import Task
 from flwr_sepal.store.code_key import code_key
+from flwr_sepal.store.data_key import data_key
 from flwr_sepal.store.folder import RunFolder
 
 _SEPAL = ("flwr_sepal.*", "attacks", "attacks.*", "strategies", "strategies.*")
@@ -28,7 +29,7 @@ def claim_folder(out: str, resume: bool) -> RunFolder:
 
 
 def fingerprints(task: Task, catalog: Catalog) -> dict[str, Any]:
-    """Return digests of the data, and of the user's code behind each setting that names some."""
+    """Return digests of the data, of given weights, and of the user's code that settings name."""
     settings, modules = task.settings, {}
     if ":" in settings.model:
         modules["model"] = Factory.parse(settings.model, Path.cwd()).import_module()
@@ -36,16 +37,18 @@ def fingerprints(task: Task, catalog: Catalog) -> dict[str, Any]:
         if factory := table.outside(getattr(settings, table.kind)):
             modules[table.kind] = factory.import_module()
     code = {key: code_key(module, ignore=_SEPAL) for key, module in modules.items()}
-    return {"data": task.fingerprint(), "code": code}
+    return {"data": task.fingerprint(), "code": code, "start": data_key(*task.given_weights())}
 
 
 def refuse_changed_inputs(task: Task, now: Mapping[str, Any], saved: Mapping[str, Any]) -> None:
     """Compare `fingerprints` with those in a checkpoint. One from release 0.1 has none of code."""
     changed = {"dataset": "data"} if saved["data"] != now["data"] else {}
     changed |= {k: "code" for k, key in saved.get("code", {}).items() if key != now["code"].get(k)}
+    if saved.get("start", now["start"]) != now["start"]:
+        changed["initial-model"] = "weights"
     with gathered() as problems:
         problems += [
-            f"{key}={getattr(task.settings, key)!r} has changed since this run began; "
+            f"{key}={task.settings.portable()[key]!r} has changed since this run began; "
             f"put the earlier {kind} back, or choose another folder"
             for key, kind in changed.items()
         ]

@@ -39,6 +39,8 @@ class Settings(Options):
     model: str = "cnn"
     """`cnn`, `lenet`, `resnet10`, `resnet18`, `resnet34`, `vgg9`, `vgg19`, or
     [`module:factory`](own-data.md#models)."""
+    initial_model: str = ""
+    """A run folder or a file of weights to start from. Empty starts from the model's own."""
     clients: Annotated[int, Field(ge=1, le=MOST_CLIENTS)] | Auto = "auto"
     """Nodes in the federation. `sepal run` reads auto as 10; `flwr run` uses the nodes it has."""
     per_round: PositiveInt | Auto = "auto"
@@ -89,6 +91,8 @@ class Settings(Options):
     """The share of an attacker's examples that carry the trigger."""
     attack_start: PositiveInt = 1
     """The first round of the attack. Attackers train honestly before it."""
+    attack_end: PositiveInt | Auto = "auto"
+    """The last round of the attack. Attackers train honestly after it. Auto is the run's last."""
     participation: Literal["random", "fixed", "single-shot"] = "random"
     """Attackers take part when sampled; or one does every `attack-period` rounds; or one does
     once, six rounds before the end."""

@@ -4,19 +4,23 @@ import random
 import zlib
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from flwr_sepal.data.datasets import Dataset, Layout, load_dataset, load_own_data
 from flwr_sepal.data.partition import Partition, partition
 from flwr_sepal.errors import SetupError
+from flwr_sepal.lab.scan_weights import load_weights
 from flwr_sepal.lab.settings import Settings
 from flwr_sepal.models import MODELS, build_model
 from flwr_sepal.nn.classifier import Classifier, channels_last
 from flwr_sepal.nn.images import Examples
 from flwr_sepal.nn.outputs import log_probabilities
 from flwr_sepal.nn.runtime import derive_seed, seeded
+from flwr_sepal.nn.weights import Weights, snapshot
+from flwr_sepal.store.folder import RunFolder
 
 _BORDER = 2  # pixels
 
@@ -91,6 +95,22 @@ class Task:
             if view.returns_probabilities:  # the clients' loss takes logits
                 model.register_forward_hook(lambda _, __, output: log_probabilities(output))
         return model
+
+    @cached_property
+    def first_weights(self) -> Weights:
+        """The global model before round 1. Only the server needs the file of `initial-model`."""
+        model = self.initial_model()
+        if self.settings.initial_model:
+            path = Path(self.settings.initial_model).expanduser()
+            try:
+                load_weights(model, RunFolder(path).model_path if path.is_dir() else path)
+            except SetupError as error:
+                raise SetupError(*(f"initial-model: {each}" for each in error.problems)) from None
+        return snapshot(model)
+
+    def given_weights(self) -> list[Tensor]:
+        """The tensors that `initial-model` names, which decide a result as the data does."""
+        return list(self.first_weights.values()) if self.settings.initial_model else []
 
     def malicious_partitions(self) -> list[int]:
         """The attackers in simulation. They are drawn, so that a node's number tells nothing."""

@@ -39,7 +39,7 @@ class RunStore:
         )
 
     def _data_key(self, settings: Settings) -> str | None:
-        source = settings.dataset, settings.data_dir, settings.image_size
+        source = settings.dataset, settings.data_dir, settings.image_size, settings.initial_model
         if source not in self._data:
             try:
                 self._data[source] = Provenance.data(Task(settings))
