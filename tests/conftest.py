@@ -18,7 +18,8 @@ torch.set_num_threads(1)  # also for fixtures of a wider scope than the one belo
 
 SLOW_FILES = ["test_compose", "test_deployment", "test_runtime", "test_resume", "test_examples"]
 """Their tests start processes or play whole runs. The longest is first."""
-SLOW_FIXTURES = {"browser", "both"}
+SLOW_NAMES = {"browser", "both", "trained", "backdoored", "backdoored_cnn", "run", "subprocess"}
+"""Fixtures and functions that train a model or start a process. A test that uses one is slow."""
 
 
 def pytest_configure(config):
@@ -28,7 +29,8 @@ def pytest_configure(config):
 def pytest_collection_modifyitems(items):
     """Mark the slow tests. The longest files go first, so that parallel workers end together."""
     for item in items:
-        if item.path.stem in SLOW_FILES or SLOW_FIXTURES & set(item.fixturenames):
+        used = {*item.fixturenames, *item.function.__code__.co_names}
+        if item.path.stem in SLOW_FILES or SLOW_NAMES & used:
             item.add_marker(pytest.mark.slow)
     items.sort(key=lambda item: [*SLOW_FILES, item.path.stem].index(item.path.stem))
 

@@ -26,6 +26,7 @@ from flwr_sepal.models import cnn
 from flwr_sepal.store.folder import RunFolder
 
 
+@pytest.mark.slow
 def test_the_library_examples(fashion, tmp_path, monkeypatch):
     data = fashion.train[:200].to("cpu")
     dataset = torch.utils.data.TensorDataset(data.images, data.labels)
@@ -54,6 +55,7 @@ def test_the_scanning_example(fashion, capsys):
     assert names["model"] is not model
 
 
+@pytest.mark.slow
 def test_a_users_own_folder_and_model_from_run_to_report(fashion, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for number, label in enumerate(fashion.test.labels[:200].tolist()):
@@ -62,12 +64,15 @@ def test_a_users_own_folder_and_model_from_run_to_report(fashion, tmp_path, monk
     (tmp_path / "net.py").write_text(*blocks("docs/own-data.md", "python"))
     (command,) = blocks("docs/own-data.md", "sh")
     brief = ["rounds=1", "clients=2", "--out", "runs/first"]
-    assert CliRunner().invoke(app, [*shlex.split(command)[1:], *brief]).exit_code == 0
+    result = CliRunner().invoke(app, [*shlex.split(command)[1:], *brief])
+    assert result.exit_code == 0
+    assert result.output.index("10 classes: 0=sorte 0 é") < result.output.index("round 1/1")
     assert "class 2 (sorte 2 é)" in (tmp_path / "runs/first/report.html").read_text("utf-8")
     shutil.copytree("runs/first", "runs/second")
     for line in blocks("docs/reports.md", "sh")[0].splitlines():
         assert CliRunner().invoke(app, shlex.split(line, comments=True)[1:]).exit_code == 0
-    assert (tmp_path / "comparison.html").exists()
+    for file in ("comparison.html", "runs/first/node-1.html", "paper/first-success.pdf"):
+        assert (tmp_path / file).exists()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
