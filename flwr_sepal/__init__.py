@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from flwr_sepal.methods.suda.defense import SuDA, SuDAEfficient
     from flwr_sepal.methods.suda.objective import SurrogateLoss
     from flwr_sepal.methods.suda_flsad import SuDAThenFLSAD
+    from flwr_sepal.store.standings import Alert, AlertKind
 
 __all__, __getattr__ = exports(
     __name__,
@@ -40,6 +41,7 @@ __all__, __getattr__ = exports(
         "methods.suda.defense": "SuDA SuDAEfficient",
         "methods.suda.objective": "SurrogateLoss",
         "methods.suda_flsad": "SuDAThenFLSAD",
+        "store.standings": "Alert AlertKind",
     },
 )
 

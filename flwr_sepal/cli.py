@@ -1,6 +1,7 @@
 """The `sepal` command.
 
-Exit status: 0 done, 1 a failure, 2 wrong input, 3 `scan` found a backdoor, 130 interrupted.
+Exit status: 0 done, 1 a failure, 2 wrong input, 3 `scan` or `status` found a backdoor, 4 `status`
+found a site or a stall that needs attention, 130 interrupted.
 """
 
 import os
@@ -15,6 +16,7 @@ import typer
 from typer.core import TyperCommand
 
 from flwr_sepal.errors import RunError, SetupError
+from flwr_sepal.lab import operator_commands
 from flwr_sepal.lab import scan_commands as commands
 from flwr_sepal.lab.app import OFF_SWITCHES
 from flwr_sepal.lab.config_files import option_as_pair, parse_pairs, read_experiment
@@ -190,6 +192,9 @@ def list_names(
 
 app.command()(commands.scan)
 app.command()(commands.purify)
+app.command()(operator_commands.status)
+app.command()(operator_commands.ban)
+app.command()(operator_commands.pardon)
 
 
 def main() -> None:

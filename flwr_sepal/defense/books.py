@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flwr_sepal.defense import Round, Update
+from flwr_sepal.defense import Evidence, Round, Update
 from flwr_sepal.nn.weights import Weights, flatten
 from flwr_sepal.repair.retraction import BUDGET, MOST_ROUNDS, Account, Optimizer
 
@@ -16,12 +16,16 @@ _log = logging.getLogger("flwr")
 
 
 class Books:
-    """`model` is the global model that the account describes, and `budget` the account's bytes."""
+    """`model` is the global model that the account describes, and `budget` the account's bytes.
+
+    `banned` nodes' updates are kept out of it, and `pardoned` ones' are yet to be given back.
+    """
 
     def __init__(self) -> None:
         self.budget, self.optimizer = BUDGET, Optimizer()
         self.account = Account({}, 0)
         self.model: Weights | None = None
+        self.banned, self.pardoned = set[int](), set[int]()
 
     def open(self, model: Weights, keys: Sequence[str], itemized: bool) -> None:
         """Begin a round from the model that goes out. Unless `itemized`, only sums are kept."""
@@ -36,7 +40,7 @@ class Books:
 
     def enter(self, round: Round, passed: Sequence[Update], aggregate: Weights) -> None:
         """Book the updates that the inner strategy made `aggregate` of."""
-        if not self.budget:
+        if not (self.budget and passed):
             return
 
         def largest() -> Tensor:
@@ -48,6 +52,17 @@ class Books:
         step = self.optimizer.step(round.change(aggregate), largest)
         self.account.book(round.number, changes, step)
 
+    def obey(self, weights: Weights) -> tuple[Evidence, Weights]:
+        """Carry out the operator's orders. Returns whose updates were moved, and the new model."""
+        account = self.account
+        owed = {
+            "retracted-by-ban": [lot for lot in account.lots(self.banned) if lot.kept > 0],
+            "given-back-by-pardon": [lot for lot in account.lots(self.pardoned) if lot.kept < 1],
+        }
+        out, back = owed.values()
+        nodes = {key: sorted({lot.node for lot in lots}) for key, lots in owed.items() if lots}
+        return nodes, account.give_back(account.retract(weights, out), back)
+
     def close(self, before: Weights, after: Weights) -> None:
         """End a round in which repairs turned the inner strategy's model into `after`."""
         repair = {
@@ -56,18 +71,23 @@ class Books:
             if value.is_floating_point() and value is not before[key]
         }
         self.optimizer.amend(repair, self.account.settle())
+        self.pardoned.clear()
 
     def refuse(self) -> None:
         """End a round whose aggregate is not used."""
         self.account.revert()
         self.optimizer.undo()
 
+    def state(self) -> dict[str, Any]:
+        return {"account": self.account.state(), "banned": self.banned, "pardoned": self.pardoned}
+
     def restore(
-        self, model: Weights, keys: Sequence[str], itemized: bool, account: Mapping[str, Any] | None
+        self, model: Weights, keys: Sequence[str], itemized: bool, state: Mapping[str, Any]
     ) -> None:
         self._start(model, keys, itemized)
-        if account and self.budget:
-            self.account.restore(account)
+        self.banned, self.pardoned = (set(state.get(key, ())) for key in ("banned", "pardoned"))
+        if "account" in state and self.budget:
+            self.account.restore(state["account"])
 
     def _start(self, model: Weights, keys: Sequence[str], itemized: bool) -> None:
         self.model, like = model, {key: model[key] for key in keys}

@@ -8,60 +8,43 @@ import secrets
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 
-from flwr_sepal.defense import Defense, Repair, Round, Update, Verdict, VerdictKind, Workbench
+from flwr_sepal.defense import (
+    Defense,
+    ModelStatus,
+    Repair,
+    Round,
+    Update,
+    Verdict,
+    VerdictKind,
+    Workbench,
+)
 from flwr_sepal.defense.books import Books
 from flwr_sepal.defense.bounds import BoundedDefense, Bounds
+from flwr_sepal.defense.contributions import Contribution, Handover, Terms
 from flwr_sepal.defense.journal import Journal, Repaired
 from flwr_sepal.defense.records import RoundRecord
-from flwr_sepal.defense.screening import (
-    MalformedError,
-    Metrics,
-    Reply,
-    bound_claims,
-    encode,
-    even_out,
-)
+from flwr_sepal.defense.screening import MalformedError, Metrics, Reply, bound_claims
 from flwr_sepal.nn.runtime import seeded
-from flwr_sepal.nn.weights import Weights, conform, is_variance, rescale
+from flwr_sepal.nn.weights import Weights, conform, is_variance
+from flwr_sepal.store.standings import label
 
 _log = logging.getLogger("flwr")
-
-
-@dataclass(frozen=True)
-class Contribution:
-    """What the inner strategy gets of a reply: the checked parts, in the dtypes of `as_floats`."""
-
-    node: int
-    arrays: dict[str, bytes]
-    metrics: Metrics
-    weights: Weights
-
-
-@dataclass(frozen=True)
-class Terms:
-    """What the inner strategy needs of replies."""
-
-    count: str = "num-examples"
-    """The metric that weights a reply."""
-    positive: tuple[str, ...] = ()
-    """Other metrics that enter its arithmetic. They must be positive, and are bounded."""
-    flags: tuple[str, ...] = ()
-    """Metrics that it only needs to be there."""
-    private: bool = False
-    """Under differential privacy, no reply's treatment may depend on another reply."""
 
 
 Aggregate = Callable[[list[Contribution]], Weights | None]
 
 
 class Guard:
-    """Runs a defense through its rounds. `record` holds the latest round's evidence."""
+    """Runs a defense through its rounds. `record` holds the latest round's evidence.
+
+    While it is `watching`, the defense works as ever, and nothing that it decides is carried out.
+    """
 
     def __init__(
         self,
@@ -75,7 +58,8 @@ class Guard:
         self.record: RoundRecord | None = None
         self.journal, self.books = Journal(), Books()
         self.secret = secret or secrets.token_hex(32)
-        self._claim_limit = claim_limit
+        self.watching, self.names = False, dict[int, str]()
+        self._claim_limit, self._handover = claim_limit, Handover(terms, claim_limit)
         self._seconds: dict[str, float] = {}
         with self._stage("prepare", 0):
             defense.prepare(bench)
@@ -87,22 +71,41 @@ class Guard:
             "secret": self.secret,
             "model": self.books.model,
             "defense": self.defense.state(),
-            "account": self.books.account.state(),
+            **self.books.state(),
         }
 
     def restore(self, state: Mapping[str, Any]) -> None:
         """Carry on from a `state`. One of release 0.1 has no account."""
         self.secret, keys = state["secret"], self.bench.parameter_keys
-        self.books.restore(state["model"], keys, self.defense.retracts, state.get("account"))
-        self.defense.restore(state["defense"])
+        self.books.restore(state["model"], keys, self.defense.retracts, state)
+        if state["defense"] is not None:
+            self.defense.restore(state["defense"])
+
+    def ban(self, node: int) -> None:
+        self.books.banned.add(node)
+        self.books.pardoned.discard(node)
+
+    def pardon(self, node: int) -> None:
+        self.books.banned.discard(node)
+        self.books.pardoned.add(node)
+        self.defense.pardon(node)
+
+    def shuns(self, node: int) -> bool:
+        """Tell whether a node must be sent nothing."""
+        return node in self.books.banned and not self.watching
 
     def choose(self, number: int, nodes: Sequence[int], count: int) -> list[int] | None:
-        """Sample nodes as the defense prefers, or return None if it has no preference."""
+        """Sample nodes as the defense prefers and banned ones last, or return None if any do."""
+        if self.watching or not 0 < count <= len(nodes):
+            return None
         with self._stage("sample", number):
-            chances = self.defense.preferences(nodes)
-            if chances is None or not 0 < count <= len(nodes):
+            shunned = [node for node in nodes if self.shuns(node)]
+            free = [node for node in nodes if not self.shuns(node)]
+            chances = self.defense.preferences(free)
+            if not free or (chances is None and (not shunned or self.terms.private)):
                 return None
-            return [nodes[index] for index in torch.tensor(chances).multinomial(count).tolist()]
+            drawn = torch.tensor(chances or [1.0] * len(free)).multinomial(min(count, len(free)))
+            return [*(free[index] for index in drawn.tolist()), *shunned][:count]
 
     def train(
         self,
@@ -114,17 +117,23 @@ class Guard:
         """Return the new global model, or None to keep the one in `round`."""
         with self._stage("screen", round.number):
             self.books.open(round.model, self.bench.parameter_keys, self.defense.retracts)
-            round = replace(round, account=self.books.account)
+            round = replace(round, account=self.books.account, enforced=not self.watching)
             updates, verdicts = self._screen(round.model, asked, replies)
+        sent = {update.node: update.weights for update in updates}
+        verdicts |= dict.fromkeys(sent.keys() & self.books.banned, _BANNED)
+        updates = [update for update in updates if update.node not in verdicts]
         if self.terms.private:
             verdicts |= {update.node: Verdict() for update in updates}
-            contributions = self._equalize(round.model, updates, asked, replies)
+        elif updates:
+            round, judged = self._decide(replace(round, updates=updates))
+            verdicts |= judged
+        if self.watching:
+            own = ((node, reply) for node, reply in replies.items() if node in sent)
+            contributions = [Contribution(n, dict(r.arrays), r.metrics, sent[n]) for n, r in own]
+        elif self.terms.private:
+            contributions = self._handover.equalized(round.model, updates, asked, replies)
         else:
-            if updates:
-                round, judged = self._decide(replace(round, updates=updates))
-                verdicts |= judged
-            sent = {update.node: update.weights for update in updates}
-            contributions = self._rebuild(round, verdicts, replies, sent)
+            contributions = self._handover.rebuilt(round, verdicts, replies, sent)
         total = aggregate(contributions) if contributions else None
         passed = [Update(c.node, c.weights, c.metrics[self.terms.count]) for c in contributions]
         # Subtracting an update from a noised model would reveal it.
@@ -138,26 +147,19 @@ class Guard:
         passed: Sequence[Update] = (),
     ) -> Weights | None:
         """Book the updates that were `passed` on, purify their aggregate, and record the round."""
-        number, repair = round.number, Repair(None)
-        if aggregate is not None:
-            aggregate = _sound(aggregate, round.model)
-            repair = Repair(aggregate) if _finite(aggregate) else _NOT_FINITE
-        if (before := repair.weights) is not None:
-            with self._stage("purify", number):
-                if passed:
-                    self.books.enter(round, passed, before)
-                repair = self._purify(round, before)
+        before = aggregate and _sound(aggregate, round.model)
+        with self._stage("purify", round.number):
+            if self.watching:
+                vouched = not verdicts or any(each.accepted for each in verdicts.values())
+                repair = self._observe(replace(round, enforced=False), before, passed, vouched)
+                model = before or round.model
+            else:
+                repair, model = self._enforce(round, before, passed)
         after, keys, repaired = repair.weights, self.bench.parameter_keys, False
-        with self._stage("purify", number):
-            if before and after:
-                self.books.close(before, after)
-            elif aggregate:
-                self.books.refuse()
-        self.books.model = _sound(after, round.model) if after else round.model
         if before and after and (repaired := any(after[key] is not before[key] for key in keys)):
-            self.journal.latest_repair = Repaired(number, before, after, repair.removed)
+            self.journal.latest_repair = Repaired(round.number, before, after, repair.removed)
         self.record = RoundRecord(
-            number,
+            round.number,
             verdicts,
             after is not None,
             repair.evidence,
@@ -167,32 +169,35 @@ class Guard:
             repair.removed if repaired else (),
             repair.model,
             self.defense.false_alarms(),
+            self.watching,
+            {node: self.names[node] for node in verdicts if node in self.names},
         )
-        self.journal.add(self.record, after or round.model)
+        self.books.model = model if model is round.model else _sound(model, round.model)
+        self.journal.add(self.record, self.books.model)
         self._seconds = {}
         for node, verdict in sorted(self.record.rejected.items()):
-            _log.info("Sepal rejected node %d: %s", node, verdict.reason)
-        if repair.weights is None:
+            verb = "rejected" if node in self.record.left_out else "would reject"
+            _log.info("Sepal %s %s: %s", verb, label(node, self.names), verdict.reason)
+        if after is None:
             _log.warning("Sepal keeps the global model: %s", self.record.why_unchanged())
-            return None
-        return self.books.model
+        return None if model is round.model else self.books.model
 
     def evaluate(self, asked: Collection[int], replies: Mapping[int, Reply]) -> dict[int, Metrics]:
         """Return the usable evaluation replies. `record.evaluation` names what was wrong."""
         usable, faults = {}, {}
-        for node in sorted(asked):
+        for node in sorted(node for node in asked if not self.shuns(node)):
             try:
                 replies.get(node, _SILENCE).check([self.terms.count])
                 usable[node] = replies[node].metrics
             except MalformedError as fault:
                 faults[node] = str(fault)
-        evened = self._even_out(list(usable.values()), [self.terms.count])
+        evened = self._handover.evened(list(usable.values()), [self.terms.count])
         for node, (metrics, replaced) in zip(usable, evened, strict=True):
             usable[node] = metrics
             if replaced:
                 faults[node] = f"missing or unusable metrics were replaced: {replaced[:5]}"
         for node, reason in faults.items():
-            _log.info("Sepal screened the evaluation of node %d: %s", node, reason)
+            _log.info("Sepal screened the evaluation of %s: %s", label(node, self.names), reason)
         if self.record:
             self.record = replace(self.record, evaluation=faults)
         return usable
@@ -224,6 +229,47 @@ class Guard:
             judged = self.defense.judge(round) if round.updates else []
         return {update.node: verdict for update, verdict in zip(round.updates, judged, strict=True)}
 
+    def _enforce(
+        self, round: Round, aggregate: Weights | None, passed: Sequence[Update]
+    ) -> tuple[Repair, Weights]:
+        """Return the repair and the next model. Orders need no aggregate to take effect."""
+        books, repair = self.books, _NOT_FINITE if aggregate else Repair(None)
+        if aggregate and _finite(aggregate):
+            books.enter(round, passed, aggregate)
+            orders, obeyed = books.obey(aggregate)
+            repair = self._purify(round, obeyed)
+            if repair.weights:
+                books.close(aggregate, repair.weights)
+                return replace(repair, evidence={**repair.evidence, **orders}), repair.weights
+        if aggregate:
+            books.refuse()
+        orders, obeyed = books.obey(round.model)
+        books.close(round.model, obeyed)
+        return replace(repair, evidence={**repair.evidence, **orders}), obeyed
+
+    def _observe(
+        self, round: Round, aggregate: Weights | None, passed: Sequence[Update], vouched: bool
+    ) -> Repair:
+        """Return what the defense found in the aggregate, which stays as it is.
+
+        As ever, it purifies only if it has `vouched` for an update.
+        """
+        if not (aggregate and _finite(aggregate)):
+            return Repair(aggregate)
+        self.books.enter(round, passed, aggregate)
+        repair = self._purify(round, aggregate) if vouched else Repair(aggregate)
+        self.books.account.undo_retractions()
+        self.books.account.settle()
+        found, proposed = repair.model, repair.weights or {}
+        if found == ModelStatus.BACKDOOR_REMOVED:
+            found = ModelStatus.BACKDOOR_FOUND
+        elif found == ModelStatus.NONE_FOUND and any(
+            proposed.get(key) is not value for key, value in aggregate.items()
+        ):
+            found = ModelStatus.NOT_EXAMINED  # what it examined is not what goes on
+        evidence = {f"proposed-{key}": value for key, value in repair.evidence.items()}
+        return Repair(aggregate, evidence, model=found)
+
     def _purify(self, round: Round, aggregate: Weights) -> Repair:
         """The defense gets a copy to write to. What it leaves equal stays the same tensor."""
         repair = self.defense.purify(round, {k: value.clone() for k, value in aggregate.items()})
@@ -238,6 +284,9 @@ class Guard:
         updates, dropped = [], {}
         for node in asked:
             reply = replies.get(node, _SILENCE)
+            if self.shuns(node):
+                dropped[node] = _BANNED
+                continue
             try:
                 reply.check([self.terms.count, *self.terms.positive])
                 updates.append(Update(node, reply.weights(model), reply.metrics[self.terms.count]))
@@ -248,93 +297,10 @@ class Guard:
         updates.sort(key=lambda u: ([replies[u.node].arrays[key] for key in model], u.examples))
         return updates, dropped
 
-    def _even_out(
-        self, records: Sequence[Metrics], bounded: Sequence[str]
-    ) -> list[tuple[Metrics, list[str]]]:
-        records = [dict(record) for record in records]
-        for key in bounded:
-            claims = bound_claims([record[key] for record in records], self._claim_limit)
-            for record, claim in zip(records, claims, strict=True):
-                record[key] = claim
-        return even_out(records)
-
-    def _rebuild(
-        self,
-        round: Round,
-        verdicts: dict[int, Verdict],
-        replies: Mapping[int, Reply],
-        sent: Mapping[int, Weights],
-    ) -> list[Contribution]:
-        """Weight and scale the accepted updates as their verdicts say."""
-        accepted = [update for update in round.updates if verdicts[update.node].accepted]
-        count = self.terms.count
-        reported = [replies[u.node].metrics | {count: u.examples} for u in accepted]
-        contributions = []
-        for update, (metrics, replaced) in zip(
-            accepted, self._even_out(reported, self.terms.positive), strict=True
-        ):
-            verdict, weights = verdicts[update.node], update.weights
-            if verdict.scale != 1:
-                weights = rescale(weights, round.model, verdict.scale, self.bench.parameter_keys)
-            if verdict.weight is not None:
-                metrics[count] = verdict.weight
-            if replaced:
-                evidence = {**verdict.evidence, "metrics-replaced": replaced}
-                verdicts[update.node] = replace(verdict, evidence=evidence)
-            arrays = {
-                key: replies[update.node].arrays[key]
-                if value is sent[update.node][key]
-                else encode(value)
-                for key, value in as_floats(weights).items()
-            }
-            contributions.append(Contribution(update.node, arrays, metrics, weights))
-        return contributions
-
-    def _equalize(
-        self,
-        model: Weights,
-        updates: Sequence[Update],
-        asked: Collection[int],
-        replies: Mapping[int, Reply],
-    ) -> list[Contribution]:
-        """Give every sampled node the same weight, and let a dropped one count as no change.
-
-        The noise is sized for that. Any other course would let one node move the mean further.
-        """
-        sent = {update.node: update.weights for update in updates}
-        nodes = [*sent, *sorted(set(asked) - sent.keys())]
-        fixed = dict.fromkeys(self.terms.flags, 0)
-        reported = [replies[node].metrics if node in sent else {} for node in nodes]
-        reported = [
-            metrics | {key: int(bool(metrics.get(key))) for key in fixed} | {self.terms.count: 1}
-            for metrics in reported
-        ]
-        models = (_distinct(sent.get(node, model), model) for node in nodes)
-        return [
-            Contribution(node, _encoded(weights), metrics, weights)
-            for node, weights, (metrics, _) in zip(nodes, models, even_out(reported), strict=True)
-        ]
-
 
 _SILENCE = Reply(fault="no reply", absent=True)
+_BANNED = Verdict(False, "banned by the operator", kind=VerdictKind.BANNED)
 _NOT_FINITE = Repair(None, {"refused": "the new model has weights that are not finite"})
-
-
-def as_floats(weights: Weights) -> Weights:
-    """Some strategies do arithmetic in place, which fails on a model's integer counters."""
-    return {k: v if v.is_floating_point() else v.double() for k, v in weights.items()}
-
-
-def _encoded(weights: Weights) -> dict[str, bytes]:
-    return {key: encode(value) for key, value in as_floats(weights).items()}
-
-
-def _distinct(weights: Weights, model: Weights) -> Weights:
-    """Flower's clipping divides by an update's length, so one of none gets a millionth."""
-    keys = [key for key, value in model.items() if value.is_floating_point() and value.numel()]
-    if any((weights[key] - model[key]).abs().max() > 1e-15 for key in keys):
-        return weights
-    return weights | {keys[0]: model[keys[0]] + 1e-6 * (1 + model[keys[0]].abs())}
 
 
 def _finite(weights: Weights) -> bool:

@@ -6,10 +6,13 @@ from pathlib import Path
 from flwr_sepal.defense import Defense
 from flwr_sepal.defense.records import RoundRecord
 from flwr_sepal.defense.rounds import Guard
+from flwr_sepal.flower.oversight import Oversight
+from flwr_sepal.nn.weights import Weights
 
 
 class Controls:
     guard: Guard
+    _oversight: Oversight
 
     @property
     def defense(self) -> Defense:
@@ -19,6 +22,27 @@ class Controls:
     def record(self) -> RoundRecord | None:
         """The latest round's evidence."""
         return self.guard.record
+
+    @property
+    def latest_weights(self) -> Weights | None:
+        """The latest global model's state dict, from `folder` after a restart, or None."""
+        saved = self._oversight.memory and self._oversight.memory.saved
+        weights = saved["model"] if saved else self.guard.books.model
+        return weights and {key: value.clone() for key, value in weights.items()}
+
+    def ban(self, node: int | str) -> None:
+        """Keep a node, given by its id or name, out of training, and retract its updates."""
+        self._oversight.order("ban", node)
+
+    def pardon(self, node: int | str) -> None:
+        """Lift a ban, forget the evidence against a node, and give back what was retracted."""
+        self._oversight.order("pardon", node)
+
+    def close(self) -> None:
+        """Bring the report in `folder` up to date, and let other processes use the folder."""
+        self._oversight.close()
+        if close := getattr(vars(self)["strategy"], "close", None):
+            close()
 
     def write_report(self, path: str | os.PathLike[str]) -> None:
         """Write the last 500 rounds as one HTML page that opens offline."""

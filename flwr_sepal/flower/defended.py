@@ -3,6 +3,7 @@
 import time
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from contextlib import closing
 from logging import INFO
 from typing import Any, Unpack, cast
 
@@ -12,7 +13,7 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
 from torch import nn
 
-from flwr_sepal.defense.rounds import Contribution, as_floats
+from flwr_sepal.defense.contributions import Contribution, as_floats
 from flwr_sepal.defense.screening import Metrics, Reply
 from flwr_sepal.errors import SetupError
 from flwr_sepal.flower import inner
@@ -21,10 +22,10 @@ from flwr_sepal.flower.contents import Naming
 from flwr_sepal.flower.deployed import forgiving
 from flwr_sepal.flower.federation import GridFederation
 from flwr_sepal.flower.own_start import rerouted
-from flwr_sepal.flower.setup import PATIENCE, GuardOptions, make_guard, too_few_nodes
+from flwr_sepal.flower.setup import PATIENCE, too_few_nodes
 from flwr_sepal.flower.surrogate import SurrogateSender
 from flwr_sepal.flower.vaccine import Vaccine
-from flwr_sepal.flower.wrapper import TWICE, Wrapper
+from flwr_sepal.flower.wrapper import TWICE, DefendedOptions, Wrapper, refuse_unknown
 from flwr_sepal.nn.images import Shape
 from flwr_sepal.nn.weights import Weights
 
@@ -56,6 +57,14 @@ class Defended(Wrapper, Strategy):
         A claimed example count is cut to this many times the round's lower median; 3 by default.
     secret : str, optional
         Seeds the defense's randomness. Clients must not learn it. The default is a fresh one.
+    mode : {"enforce", "watch"}
+        In watch mode the defense judges and reports, and training goes as it would without it.
+    folder : path, optional
+        Keeps the defense's memory across restarts, with `audit.jsonl` and `report.html`.
+    names : mapping of node id to str, optional
+        The names under which sites are shown, banned and pardoned.
+    on_alert : callable, optional
+        Called with an `Alert` when a site's or the model's standing changes, or training stalls.
     """
 
     strategy: Strategy
@@ -64,7 +73,9 @@ class Defended(Wrapper, Strategy):
         if hasattr(strategy, "aggregate_fit"):
             from flwr_sepal.flower.legacy import LegacyDefended
 
+            refuse_unknown(options, "secure_aggregation")
             return LegacyDefended(strategy, **options)
+        refuse_unknown(options)
         return super().__new__(cls)
 
     def __init__(
@@ -74,22 +85,22 @@ class Defended(Wrapper, Strategy):
         model: nn.Module,
         input_shape: Shape,
         node_timeout: float = PATIENCE,
-        **options: Unpack[GuardOptions],
+        **options: Unpack[DefendedOptions],
     ) -> None:
         wrong = "strategy must be an instance of a Flower strategy; pass FedAvg(), for example"
         problems: list[str] = [] if isinstance(strategy, Strategy) else [wrong]
-        guard = make_guard(strategy, model, input_shape, problems, **options)
-        super().__init__(strategy, guard, node_timeout)
-        self._sender = guard.surrogate and SurrogateSender(guard.surrogate)
+        super().__init__(strategy, model, input_shape, node_timeout, problems, options)
+        self._sender = self.guard.surrogate and SurrogateSender(self.guard.surrogate)
         self._sent: dict[int, Message] = {}
 
     def start(self, grid: Grid, *arguments: Any, **options: Any) -> Result:
         """Run the inner strategy's `start`, which may be its own, with every round defended."""
         self._outermost, earlier = True, self.record
-        if type(self.strategy).start is Strategy.start:
-            return super().start(forgiving(grid), *arguments, **options)
-        with rerouted(self.strategy, self):
-            result = self.strategy.start(forgiving(grid), *arguments, **options)
+        with closing(self._oversight):
+            if type(self.strategy).start is Strategy.start:
+                return super().start(forgiving(grid), *arguments, **options)
+            with rerouted(self.strategy, self):
+                result = self.strategy.start(forgiving(grid), *arguments, **options)
         if self.record is earlier and getattr(result, "arrays", None):
             raise SetupError(
                 f"{type(self.strategy).__name__}.start() trained a model without the defense; "
@@ -118,7 +129,7 @@ class Defended(Wrapper, Strategy):
                 message.metadata.dst_node_id = node
         if self._sender:
             self._sender.attach(messages)
-        if (patterns := self.defense.vaccine()) is not None:
+        if not self.guard.watching and (patterns := self.defense.vaccine()) is not None:
             mean, std = self.guard.bench.classifier.mean, self.guard.bench.classifier.std
             Vaccine(patterns / std, -mean / std, (1 - mean) / std).attach(messages)
         return self._note(messages)
@@ -132,8 +143,12 @@ class Defended(Wrapper, Strategy):
             self._sender.confirm(answers.values())
 
         def combine(contributions: list[Contribution]) -> Weights | None:
-            checked = [(c.node, c.metrics, self._pass_on(c.arrays)) for c in contributions]
-            passed = self._rewrite(checked, answers)
+            if self.guard.watching:
+                passed = [answers[each.node] for each in contributions]
+                passed += [message for message in answers.values() if message.has_error()]
+            else:
+                checked = [(c.node, c.metrics, self._pass_on(c.arrays)) for c in contributions]
+                passed = self._rewrite(checked, answers)
             arrays, reported = self.strategy.aggregate_train(server_round, passed)
             metrics.update(reported or {})
             return None if arrays is None else to_weights(arrays)
@@ -154,7 +169,10 @@ class Defended(Wrapper, Strategy):
     ) -> MetricRecord | None:
         answers, read = self._receive(replies)
         usable = self.guard.evaluate(self._sent, read)
-        passed = self._rewrite([(node, each, None) for node, each in usable.items()], answers)
+        if self.guard.watching:
+            passed = [m for node, m in answers.items() if node in usable or m.has_error()]
+        else:
+            passed = self._rewrite([(node, each, None) for node, each in usable.items()], answers)
         return self.strategy.aggregate_evaluate(server_round, passed)
 
     def _patient(self, grid: Grid) -> Grid:
@@ -163,7 +181,7 @@ class Defended(Wrapper, Strategy):
     def _note(self, messages: Iterable[Message]) -> list[Message]:
         messages = list(messages)
         self._sent = {message.metadata.dst_node_id: message for message in messages}
-        return messages
+        return [each for each in messages if not self.guard.shuns(each.metadata.dst_node_id)]
 
     def _receive(
         self, replies: Iterable[Message], training: bool = False

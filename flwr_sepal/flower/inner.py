@@ -12,7 +12,7 @@ from flwr.server.strategy import Strategy as OlderStrategy
 from flwr.serverapp.strategy import Bulyan, Strategy
 
 from flwr_sepal.defense import Defense
-from flwr_sepal.defense.rounds import Terms
+from flwr_sepal.defense.contributions import Terms
 from flwr_sepal.errors import SetupError
 
 PURIFY_INSTEAD = "pass defense=FLSAD() with clean_data, which needs only the aggregate"

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from logging import WARNING
 from typing import Any, Unpack
 
 import torch
@@ -15,6 +16,7 @@ from flwr.common import (
     Parameters,
     Scalar,
     Status,
+    log,
     ndarrays_to_parameters,
     parameters_to_ndarrays,
 )
@@ -24,14 +26,14 @@ from flwr.server.compat.grid_client_proxy import GridClientProxy
 from flwr.server.strategy import Strategy
 from torch import nn
 
-from flwr_sepal.defense.rounds import Contribution
+from flwr_sepal.defense.contributions import Contribution
 from flwr_sepal.defense.screening import LARGEST_VALUE, Metrics, Reply
 from flwr_sepal.errors import SetupError
 from flwr_sepal.flower import inner
 from flwr_sepal.flower.arrays import NUMPY
 from flwr_sepal.flower.deployed import forgiving
-from flwr_sepal.flower.setup import PATIENCE, GuardOptions, make_guard, too_few_nodes
-from flwr_sepal.flower.wrapper import TWICE, Wrapper
+from flwr_sepal.flower.setup import PATIENCE, too_few_nodes
+from flwr_sepal.flower.wrapper import TWICE, DefendedOptions, Wrapper
 from flwr_sepal.nn.images import Shape
 from flwr_sepal.nn.runtime import derive_seed
 from flwr_sepal.nn.weights import Weights, conform
@@ -102,7 +104,7 @@ class LegacyDefended(Wrapper, Strategy):
         input_shape: Shape,
         node_timeout: float = PATIENCE,
         secure_aggregation: bool = False,
-        **options: Unpack[GuardOptions],
+        **options: Unpack[DefendedOptions],
     ) -> None:
         defense, problems = options.get("defense"), []
         if not isinstance(strategy, Strategy):
@@ -113,13 +115,14 @@ class LegacyDefended(Wrapper, Strategy):
             problems.append(_needs_messages(defense, "sends data to nodes"))
         if getattr(defense, "consults_nodes", False):
             problems.append(_needs_messages(defense, "consults nodes"))
-        guard = make_guard(strategy, model, input_shape, problems, **options)
-        super().__init__(strategy, guard, node_timeout)
+        super().__init__(strategy, model, input_shape, node_timeout, problems, options)
         self._secure = secure_aggregation
         self._asked: dict[int, ClientProxy] = {}
 
     def initialize_parameters(self, client_manager: ClientManager) -> Parameters | None:
         """Start from the server's own model rather than ask a client, who may be hostile."""
+        if self.guard.watching:
+            return self.strategy.initialize_parameters(client_manager)
         state = self.guard.bench.classifier.model.state_dict()
         own = _parameters({key: value.cpu() for key, value in state.items()})
         return self.strategy.initialize_parameters(client_manager) or own
@@ -134,6 +137,8 @@ class LegacyDefended(Wrapper, Strategy):
         chosen = self.guard.choose(self._round.number, sorted(clients), len(orders))
         if chosen and inner.is_built_in(self.strategy, "configure_fit"):
             orders = [(clients[n], order) for n, (_, order) in zip(chosen, orders, strict=True)]
+        if orders and all(self.guard.shuns(_node(client)) for client, _ in orders):
+            log(WARNING, "Sepal: training has stalled, since every sampled node is banned")
         return self._note(orders)
 
     def aggregate_fit(
@@ -144,14 +149,18 @@ class LegacyDefended(Wrapper, Strategy):
         counted = not self.guard.terms.private or not inner.setting(
             self.strategy, "accept_failures", True
         )
+        watching = self.guard.watching
 
         def aggregate(passed: list[tuple[ClientProxy, FitRes]]) -> Weights | None:
-            failed = list(failures) if counted else []
+            failed = list(failures) if counted or watching else []
             parameters, reported = self.strategy.aggregate_fit(server_round, passed, failed)
             metrics.update(reported)
             return None if parameters is None else _numbered(parameters)
 
         def combine(contributions: list[Contribution]) -> Weights | None:
+            if watching:
+                own = {_node(client): (client, result) for client, result in results}
+                return aggregate([own[each.node] for each in contributions])
             return aggregate(
                 [
                     (
@@ -169,9 +178,8 @@ class LegacyDefended(Wrapper, Strategy):
                 for node, each in self.guard.evaluate(claims, claims).items()
             ]
             total = aggregate(shared) if shared else None
-            arrays = self._outgoing(
-                self.guard.conclude(self._round, total and self._named(total), {})
-            )
+            weights = self.guard.conclude(self._round, total and self._named(total), {})
+            arrays = self._end(weights, total)
         elif _hold_one_sum(results):
             raise SetupError(
                 f"{_HIDDEN}; pass secure_aggregation=True to Defended, and {inner.PURIFY_INSTEAD}"
@@ -198,10 +206,13 @@ class LegacyDefended(Wrapper, Strategy):
         failures: Sequence[Any],
     ) -> tuple[float | None, dict[str, Scalar]]:
         replies = _replies(((client, _read_evaluation(r)) for client, r in results), failures)
+        checked = self.guard.evaluate(self._asked, replies)
         usable = [
             (self._asked[node], EvaluateRes(_OK, metrics.pop(_LOSS), _count(metrics), metrics))
-            for node, metrics in self.guard.evaluate(self._asked, replies).items()
+            for node, metrics in checked.items()
         ]
+        if self.guard.watching:
+            usable = [(client, result) for client, result in results if _node(client) in checked]
         return self.strategy.aggregate_evaluate(server_round, usable, list(failures))
 
     def evaluate(
@@ -218,7 +229,7 @@ class LegacyDefended(Wrapper, Strategy):
         for client in self._asked.values():
             if isinstance(client, GridClientProxy):
                 client.grid = forgiving(client.grid)
-        return orders
+        return [(client, order) for client, order in orders if not self.guard.shuns(_node(client))]
 
     def _wait(self, clients: ClientManager, minimum: str) -> None:
         needed = max(

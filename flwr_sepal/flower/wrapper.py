@@ -1,20 +1,23 @@
 """What `Defended` does in the same way under both of Flower's APIs."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from logging import WARNING
 from typing import Any
 
 from flwr.common import log
+from torch import nn
 
 from flwr_sepal.defense import Federation, Round
-from flwr_sepal.defense.rounds import Contribution, Guard
+from flwr_sepal.defense.contributions import Contribution
 from flwr_sepal.defense.screening import MalformedError, Reply
-from flwr_sepal.errors import SetupError
+from flwr_sepal.errors import SetupError, suggest
 from flwr_sepal.flower import deltas, inner
 from flwr_sepal.flower.controls import Controls
 from flwr_sepal.flower.optimizers import optimizer_of
-from flwr_sepal.flower.setup import array_names
+from flwr_sepal.flower.oversight import Oversight, OversightOptions
+from flwr_sepal.flower.setup import GuardOptions, array_names, make_guard
+from flwr_sepal.nn.images import Shape
 from flwr_sepal.nn.weights import Weights, weighted_mean
 
 Combine = Callable[[list[Contribution]], Weights | None]
@@ -23,12 +26,43 @@ Combine = Callable[[list[Contribution]], Weights | None]
 TWICE = Reply(fault="two replies claim to be this node's")
 
 
+class DefendedOptions(GuardOptions, OversightOptions):
+    """The keywords of `Defended` that both APIs have."""
+
+
+def refuse_unknown(keywords: Iterable[str], *own: str) -> None:
+    known = [*own, "model", "input_shape", "node_timeout", *DefendedOptions.__annotations__]
+    for keyword in keywords:
+        if keyword not in known:
+            remedy = suggest(keyword, known)
+            raise TypeError(f"Defended() got an unexpected keyword argument {keyword!r}; {remedy}")
+
+
 class Wrapper(Controls):
     """Attributes that the wrapper lacks are read from the inner strategy, and set there."""
 
     strategy: Any
 
-    def __init__(self, strategy: Any, guard: Guard, node_timeout: float) -> None:
+    def __init__(
+        self,
+        strategy: Any,
+        model: nn.Module,
+        input_shape: Shape,
+        node_timeout: float,
+        problems: Sequence[str],
+        options: Mapping[str, Any],
+    ) -> None:
+        rest = dict(options)
+        own = {key: rest.pop(key) for key in OversightOptions.__annotations__ if key in rest}
+        self._oversight = oversight = Oversight(**own)
+        try:
+            if oversight.memory and oversight.memory.saved:  # `prepare` must draw as it did before
+                rest["secret"] = oversight.memory.saved["secret"]
+            guard = make_guard(strategy, model, input_shape, problems, **rest)
+            oversight.attach(guard, model)
+        except BaseException:
+            oversight.close()
+            raise
         vars(self).update(strategy=strategy, guard=guard)
         self._node_timeout = node_timeout
         self._round = Round(0, {}, [], guard.bench)
@@ -56,8 +90,9 @@ class Wrapper(Controls):
             inner.refuse_outer_privacy(self)
             self._outermost = True
         self._names = array_names(sent, self.guard.bench)
-        number = max(server_round, self.record.number + 1 if self.record else 0)
-        self._round = Round(number, self._named(sent), [], self.guard.bench, federation)
+        self._oversight.begin_round(model := self._named(sent))
+        number = max(server_round, self._oversight.standings.round + 1)
+        self._round = Round(number, model, [], self.guard.bench, federation)
         if self._optimizer:
             keys = self.guard.bench.parameter_keys
             self._optimizer.begin(server_round, self._round.model, self._names, keys)
@@ -70,7 +105,10 @@ class Wrapper(Controls):
     ) -> Weights | None:
         """Return the new global arrays, or None to keep the old ones."""
         model, keys = self._round.model, self.guard.bench.parameter_keys
-        present = sum(not reply.absent for reply in replies.values())
+        self._oversight.take_orders()
+        answered = {node for node, reply in replies.items() if not reply.absent}
+        present = len(answered | set(filter(self.guard.shuns, asked)))
+        made: list[Weights] = []
         suspect = self._may_be_changes(replies.values())
 
         def aggregate(contributions: list[Contribution]) -> Weights | None:
@@ -79,6 +117,7 @@ class Wrapper(Controls):
                 arrays = combine(contributions * copies) if copies else None
             if arrays is None:
                 return None
+            made.append(arrays)
             if suspect:
                 sent = [each.weights for each in contributions]
                 counts = [each.metrics[self.guard.terms.count] for each in contributions]
@@ -87,7 +126,13 @@ class Wrapper(Controls):
                     raise SetupError(f"the strategy adds the replies to the model. {deltas.REMEDY}")
             return self._named(arrays)
 
-        return self._outgoing(self.guard.train(self._round, asked, replies, aggregate))
+        weights = self.guard.train(self._round, asked, replies, aggregate)
+        return self._end(weights, made[0] if made else None)
+
+    def _end(self, weights: Weights | None, untouched: Weights | None) -> Weights | None:
+        """Choose between the guard's model and the inner strategy's `untouched` arrays."""
+        self._oversight.end_round()
+        return untouched if self.guard.watching else self._outgoing(weights)
 
     def _outgoing(self, weights: Weights | None) -> Weights | None:
         return weights and {name: weights[key] for name, key in self._names.items()}

@@ -171,8 +171,12 @@ class Account:
     def revert(self) -> None:
         """End a round whose model was refused: undo its entries and retractions."""
         self._lots, self._courses = list(self._marked), dict(self._marked_courses)
-        for lot, kept in self._marked.items():
-            lot.kept = kept
+        self.undo_retractions()
+
+    def undo_retractions(self) -> None:
+        """Take back what was retracted or given back in this round."""
+        for lot in self._lots:
+            lot.kept = self._marked.get(lot, 1.0)
 
     def state(self) -> dict[str, Any]:
         """Return what a checkpoint keeps, between rounds. No tensor is ever written to."""

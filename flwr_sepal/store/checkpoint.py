@@ -9,6 +9,7 @@ of the structure, reveal damage on loading. Nothing is ever unpickled.
 import hashlib
 import json
 import secrets
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import fields, is_dataclass
 from pathlib import Path
@@ -26,6 +27,8 @@ from flwr_sepal.store.files import FORMAT_KEY, FORMAT_VERSION, check_format, wri
 
 _STATE, _PACK = "state.json", ".safetensors"
 _DIGEST = "digest"  # release 0.1 stored none
+_LARGE = 1 << 20  # bytes from which a tensor has a pack to itself, to keep no stale ones on disk
+_PRIVATE = 0o600
 
 
 class Checkpoint:
@@ -36,7 +39,8 @@ class Checkpoint:
         self._places: dict[str, dict[str, str]] = {}  # each stored tensor's, by its digest
 
     def save(self, state: Any) -> None:
-        pack, fresh, places = secrets.token_hex(8), dict[str, Tensor](), dict[str, dict[str, str]]()
+        shared, places = secrets.token_hex(8), dict[str, dict[str, str]]()
+        packs = defaultdict[str, dict[str, Tensor]](dict)
 
         def place(tensor: Tensor) -> dict[str, Any]:
             order = tensor.dim_order()  # the layout decides rounding
@@ -44,8 +48,10 @@ class Checkpoint:
             if (digest := data_key(dense)) in self._places:
                 places[digest] = self._places[digest]
             elif digest not in places:
+                pack = shared if dense.nbytes < _LARGE else secrets.token_hex(8)
                 places[digest] = {"pack": pack, "name": digest}
-                fresh[digest] = dense.clone()  # safetensors refuses views of one another
+                # safetensors refuses views of one another
+                packs[pack][digest] = dense.clone() if pack == shared else dense
             return {**places[digest], _DIGEST: digest, "order": order, "gpu": tensor.is_cuda}
 
         def encode(value: Any) -> Any:
@@ -69,8 +75,10 @@ class Checkpoint:
         tree = encode(state)
         text = json.dumps({FORMAT_KEY: FORMAT_VERSION, _DIGEST: _digest(tree), "state": tree})
         self.path.mkdir(mode=0o700, exist_ok=True)
-        write_whole(self.path / f"{pack}{_PACK}", save(fresh, {FORMAT_KEY: str(FORMAT_VERSION)}))
-        write_whole(self.path / _STATE, text.encode())
+        for pack, tensors in packs.items():
+            content = save(tensors, {FORMAT_KEY: str(FORMAT_VERSION)})
+            write_whole(self.path / f"{pack}{_PACK}", content, _PRIVATE)
+        write_whole(self.path / _STATE, text.encode(), _PRIVATE)
         self._places = places
         needed = {_STATE, *(where["pack"] + _PACK for where in places.values())}
         for file in list(self.path.iterdir()):
@@ -103,6 +111,8 @@ class Checkpoint:
             if (pack := Path(where["pack"]).name) not in packs:
                 packs[pack] = load((self.path / f"{pack}{_PACK}").read_bytes())
             dense = packs[pack][where["name"]]
+            if dense.nbytes >= _LARGE and len(packs[pack]) == 1:
+                del packs[pack]
             if (digest := data_key(dense)) != where.get(_DIGEST, digest):
                 raise ValueError(f"a tensor in {pack}{_PACK} does not match its checksum")
             places[digest] = {"pack": pack, "name": where["name"]}

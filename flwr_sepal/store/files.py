@@ -28,10 +28,11 @@ def write_durably(path: Path, data: bytes, mode: str = "wb") -> None:
         os.fsync(file.fileno())
 
 
-def write_whole(path: Path, data: bytes) -> None:
+def write_whole(path: Path, data: bytes, permissions: int = 0o666) -> None:
     """Replace a file in one step. If writing fails, as on a full disk, the old one stays."""
     draft = path.with_name(f"{path.name}.partial")
     try:
+        draft.touch(permissions)
         write_durably(draft, data)
         draft.replace(path)
     finally:

@@ -35,11 +35,11 @@ _STAMP = {FORMAT_KEY: FORMAT_VERSION}
 _LOCK_SECONDS = 5
 
 
-def _json(values: Row, indent: int | None = None) -> bytes:
+def to_json(values: Row, indent: int | None = None) -> bytes:
     return pydantic_core.to_json({**_STAMP, **values}, indent=indent, inf_nan_mode="null") + b"\n"
 
 
-def _parsed(text: bytes) -> Row | None:
+def from_json(text: bytes) -> Row | None:
     try:
         values = json.loads(text)
     except ValueError:
@@ -111,10 +111,12 @@ class RunFolder:
         """Keep other runs out. The system frees the lock if this process dies."""
         self.create()
         try:
-            with FileLock(self.path / ".lock", timeout=_LOCK_SECONDS):
+            with FileLock(self.path / ".lock", timeout=_LOCK_SECONDS, thread_local=False):
                 yield
         except Timeout:
-            raise SetupError(f"another process is still running {self.path}") from None
+            raise SetupError(
+                f"another process is still running {self.path}; stop it, or choose another folder"
+            ) from None
 
     def config(self) -> dict[str, Any]:
         """Return the settings that the run began with, as they are stored."""
@@ -130,7 +132,7 @@ class RunFolder:
         rows = self.rounds()[:rounds_done]
         if len(rows) < rounds_done:
             raise SetupError(f"{self.path} lacks rounds that its checkpoint has; restore them")
-        write_whole(self.path / "rounds.jsonl", b"".join(map(_json, rows)))
+        write_whole(self.path / "rounds.jsonl", b"".join(map(to_json, rows)))
 
     def add_trigger(self, png: bytes) -> str:
         """Store a trigger's picture once, however many verdicts show it, and return its name."""
@@ -146,19 +148,19 @@ class RunFolder:
         return {picture_name(png): png for png in map(Path.read_bytes, files)}
 
     def add_exhibits(self, exhibits: Row) -> None:
-        write_whole(self.path / "exhibits.json", _json(exhibits))
+        write_whole(self.path / "exhibits.json", to_json(exhibits))
 
     def exhibits(self) -> bytes | None:
         path = self.path / "exhibits.json"
         return path.read_bytes() if path.exists() else None
 
     def add_round(self, row: Row) -> None:
-        write_durably(self.path / "rounds.jsonl", _json(row), "ab")
+        write_durably(self.path / "rounds.jsonl", to_json(row), "ab")
 
     def finish(self, model: bytes, summary: Row) -> None:
         """The checkpoint goes, since it holds the server's secret and single nodes' updates."""
         write_whole(self.model_path, model)
-        write_whole(self._summary_path, _json(summary, indent=1))
+        write_whole(self._summary_path, to_json(summary, indent=1))
         shutil.rmtree(self.checkpoint_path)
 
     def rounds(self, start: int = 0) -> list[Row]:
@@ -169,7 +171,7 @@ class RunFolder:
         """
         path = self.path / "rounds.jsonl"
         lines = path.read_bytes().split(b"\n")[start:-1] if path.exists() else []
-        rows = list(map(_parsed, lines))
+        rows = list(map(from_json, lines))
         whole = [row for row in rows if row is not None]
         if None in (rows if self._summary_path.exists() else rows[: len(whole)]):
             raise SetupError(
@@ -181,7 +183,7 @@ class RunFolder:
         path = self._summary_path
         if not path.exists():
             return None
-        if (summary := _parsed(path.read_bytes())) is None:
+        if (summary := from_json(path.read_bytes())) is None:
             raise SetupError(f"{path} is damaged; restore it, or delete its folder")
         check_format(summary.get(FORMAT_KEY), path)
         return summary
