@@ -12,9 +12,12 @@ from torch import nn
 
 from attacks.triggers import Square
 from client_app import training
+from client_app.catalog import CATALOG
 from flwr_sepal import Backdoor, Defended, Design, SetupError
 from flwr_sepal.errors import RunError
+from flwr_sepal.lab import Task, fingerprints, refuse_changed_inputs
 from flwr_sepal.lab.config_files import read_experiment
+from flwr_sepal.lab.stored_settings import stored_settings
 from flwr_sepal.models import cnn
 from flwr_sepal.nn.classifier import Classifier
 from flwr_sepal.nn.images import Examples
@@ -101,9 +104,11 @@ def test_a_run_starts_from_the_model_of_another(tiny_data, tmp_path):
     assert first.summary()["keys"]["data"] != second.summary()["keys"]["data"]
     with pytest.raises(SetupError, match=r"initial-model: .* does not fit the model"):
         run(tiny_data, tmp_path / "third", model="resnet10", **still)
+    settings = stored_settings(second)
+    saved = fingerprints(Task(settings), CATALOG)
     save_file(before | {"0.weight": -before["0.weight"]}, first.model_path)
     with pytest.raises(SetupError, match="put the earlier weights back"):
-        run(tiny_data, second.path, resume=True, **still)
+        refuse_changed_inputs(task := Task(settings), fingerprints(task, CATALOG), saved)
 
 
 def test_the_defense_receives_nothing_of_the_harness(tiny_data, tmp_path, monkeypatch):
