@@ -24,6 +24,10 @@ class Contra(FoolsGold):
 
     _reputation: dict[int, float] = PrivateAttr(default_factory=dict)
 
+    def pardon(self, node: int) -> None:
+        super().pardon(node)
+        self._reputation.pop(node, None)
+
     def preferences(self, nodes: Sequence[int]) -> list[float]:
         base = self.base_chance
         return [base + base * (1 - base) * self._reputation.get(node, 1.0) for node in nodes]

@@ -22,6 +22,9 @@ class FoolsGold(Defense):
 
     _history: dict[int, Tensor] = PrivateAttr(default_factory=dict)
 
+    def pardon(self, node: int) -> None:
+        self._history.pop(node, None)
+
     def judge(self, round: Round) -> list[Verdict]:
         for update in round.updates:
             change = round.change(update.weights, round.bench.output_keys)

@@ -24,13 +24,15 @@ class Krum(Defense):
         ]
         chosen = select_multikrum(contents, int(self.tolerated_share * count), self.kept(count))
         return [
-            Verdict.unless(all(content is not each for each in chosen), "far from other updates")
+            Verdict(weight=1.0)
+            if any(content is each for each in chosen)
+            else Verdict(False, "far from other updates")
             for content in contents
         ]
 
 
 class MultiKrum(Krum):
-    """Average the several updates that Krum scores best."""
+    """Average, with equal weights, the several updates that Krum scores best."""
 
     kept_share: Fraction = 0.4
     """m over n. SuDA's paper uses 8 of 20."""

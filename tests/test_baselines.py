@@ -37,7 +37,7 @@ def rejected(strategy):
 def test_krum():
     # With f = 1 each score sums two squared distances: 10, 5, 13, 34 and a huge one.
     assert aggregate(Krum(), [0, 1, 3, 6, 100])[0] == [1]
-    result, strategy = aggregate(MultiKrum(), [0, 1, 3, 6, 100])
+    result, strategy = aggregate(MultiKrum(), [0, 1, 3, 6, 100], [10, 30, 10, 10, 10])
     assert (result, rejected(strategy)) == ([0.5], [2, 3, 4])
 
 
@@ -105,6 +105,9 @@ def test_contra_lowers_the_reputation_and_the_chances_of_aligned_nodes():
     result, strategy = aggregate(defense, updates)
     assert (result, rejected(strategy)) == ([0, 2, 3], [0, 1])
     assert defense.preferences([0, 2, 99]) == approx([0.1 + 0.09 * 0.5, 0.19, 0.19])
+    defense.pardon(0)
+    assert defense.preferences([0, 1]) == approx([0.19, 0.1 + 0.09 * 0.5])
+    assert sorted(defense.state()["_history"]) == [1, 2, 3]
 
 
 class FirstTwo(FedAvg):

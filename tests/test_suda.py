@@ -14,10 +14,11 @@ from flwr_sepal.methods.suda import masks
 from flwr_sepal.methods.suda.anomaly import anomaly_index
 from flwr_sepal.methods.suda.masks import MaskTriggers, adjust_gammas, mask_objective, recover_masks
 from flwr_sepal.models import cnn
-from flwr_sepal.nn.images import stamp
+from flwr_sepal.nn.images import Examples, stamp
 from flwr_sepal.nn.weights import snapshot
 
 SHAPE = (1, 8, 8)
+BLACK = Examples(torch.zeros(16, *SHAPE), torch.arange(16) % 3)
 
 
 def test_equation_3_by_hand():
@@ -27,8 +28,19 @@ def test_equation_3_by_hand():
 
 def test_equation_4_by_hand():
     logits, halves = torch.zeros(2, 5, 4), torch.full((2, 1, 2, 3), 0.5)
-    value = mask_objective(logits, torch.tensor([0, 3]), halves, torch.tensor([0.1, 1.0]))
+    value = mask_objective(
+        logits, torch.full((2, 5), 0.2), torch.tensor([0, 3]), halves, torch.tensor([0.1, 1.0])
+    )
     assert value.tolist() == pytest.approx([math.log(4) + 0.3, math.log(4) + 3])
+
+
+@pytest.mark.parametrize("count", [2, 6])
+def test_a_label_is_searched_on_the_images_of_other_labels(count):
+    labels, classes = torch.tensor([0, 0, 0, 0, 1, 2]), torch.arange(3)
+    images, shares = masks.other_images(Examples(labels.float(), labels), classes, count)
+    assert (shares[images == classes[:, None]] == 0).all()
+    assert (shares > 0).sum(1).tolist() == [2, min(count, 5), min(count, 5)]
+    assert shares.sum(1).tolist() == pytest.approx([1, 1, 1])
 
 
 def test_gamma_rises_only_while_the_trigger_works():
@@ -81,7 +93,9 @@ def defended_matchers(defense):
 @pytest.mark.parametrize("kind", [SuDA, SuDAEfficient])
 @pytest.mark.parametrize("target", [7, 9])
 def test_the_backdoored_model_is_rejected_and_its_target_named(kind, target):
-    strategy, matcher = defended_matchers(kind(source="noise", surrogate_size=200, steps=60))
+    # Early stopping leaves some labels' masks far above their smallest, which blurs the outlier.
+    defense = kind(source="noise", surrogate_size=200, steps=60, patience=60)
+    strategy, matcher = defended_matchers(defense)
     result = play_round(strategy, matcher(), {1: content(matcher()), 2: content(matcher(target))})
     honest, attacker = strategy.record.verdicts[1], strategy.record.verdicts[2]
     assert honest.accepted
@@ -128,7 +142,7 @@ class CornerModel:
 
 
 def test_search_batches_labels_stops_early_and_starts_warm():
-    model, images = CornerModel(), torch.zeros(16, *SHAPE)
+    model, images = CornerModel(), BLACK
     start = MaskTriggers.fresh(3, SHAPE, torch.device("cpu"))
     cold = recover_masks(model, images, start, steps=150, batch_size=4)
     assert 2.5 < cold.sizes[1] < 4
@@ -144,6 +158,6 @@ def test_search_batches_labels_stops_early_and_starts_warm():
 def test_many_labels_are_searched_in_bounded_groups(monkeypatch):
     monkeypatch.setattr(masks, "_IMAGES_A_PASS", 8)
     model, start = CornerModel(), MaskTriggers.fresh(3, SHAPE, torch.device("cpu"))
-    found = recover_masks(model, torch.zeros(16, *SHAPE), start, steps=3, batch_size=4)
+    found = recover_masks(model, BLACK, start, steps=3, batch_size=4)
     assert found.labels.tolist() == [0, 1, 2]
     assert max(model.shown) == 8

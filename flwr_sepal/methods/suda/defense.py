@@ -70,7 +70,8 @@ class SuDA(Defense):
         if self.share:
             self._data = make_surrogate(shape, classes, self.surrogate_size, self.source)
         else:
-            self._data = Examples(torch.rand(self.samples, *shape), torch.zeros(self.samples))
+            unlabelled = torch.full((self.samples,), -1)
+            self._data = Examples(torch.rand(self.samples, *shape), unlabelled)
         self._warm = MaskTriggers.fresh(classes, shape, bench.classifier.device)
 
     def surrogate(self) -> Examples | None:
@@ -81,7 +82,7 @@ class SuDA(Defense):
         passed = [index for index, verdict in enumerate(verdicts) if verdict.accepted]
         if passed:
             classifier = round.bench.classifier
-            images = self._data.sample(self.samples).to(classifier.device).images
+            images = self._data.sample(self.samples).to(classifier.device)
             tested = self._test(classifier, [round.updates[index] for index in passed], images)
             for index, verdict in zip(passed, tested, strict=True):
                 evidence = {**verdicts[index].evidence, **verdict.evidence}
@@ -112,14 +113,16 @@ class SuDA(Defense):
         ]
 
     def _test(
-        self, classifier: Classifier, updates: Sequence[Update], images: Tensor
+        self, classifier: Classifier, updates: Sequence[Update], images: Examples
     ) -> list[Verdict]:
         """Search every label of every model, and keep each label's smallest as the next start."""
         found = [self._recover(classifier.load(u.weights), images, self._warm) for u in updates]
         self._warm = MaskTriggers.smallest(found)
         return [self._decide(each.sizes, each[[int(each.sizes.argmin())]]) for each in found]
 
-    def _recover(self, classifier: Classifier, images: Tensor, start: MaskTriggers) -> MaskTriggers:
+    def _recover(
+        self, classifier: Classifier, images: Examples, start: MaskTriggers
+    ) -> MaskTriggers:
         return recover_masks(
             classifier,
             images,
@@ -150,7 +153,7 @@ class SuDAEfficient(SuDA):
     """SuDA that searches the average of the models, and single ones only for a suspect label."""
 
     def _test(
-        self, classifier: Classifier, updates: Sequence[Update], images: Tensor
+        self, classifier: Classifier, updates: Sequence[Update], images: Examples
     ) -> list[Verdict]:
         mean = weighted_mean([u.weights for u in updates], [u.examples for u in updates])
         self._warm = self._recover(classifier.load(mean), images, self._warm)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from flwr_sepal.nn.images import Shape, stamp
+from flwr_sepal.nn.images import Examples, Shape, stamp
 
 _LEARNING_RATE = 0.5
 _GAMMA_STEP = 1.15
@@ -60,11 +60,24 @@ class MaskTriggers:
         return self.masks.sum((1, 2, 3))
 
 
-def mask_objective(logits: Tensor, labels: Tensor, masks: Tensor, gammas: Tensor) -> Tensor:
-    """Return equation 4 for each label, from logits shaped (labels, images, classes)."""
+def mask_objective(
+    logits: Tensor, shares: Tensor, labels: Tensor, masks: Tensor, gammas: Tensor
+) -> Tensor:
+    """Return equation 4 for each label, from logits shaped (labels, images, classes), and each
+    image's share of its label's loss."""
     wanted = labels[:, None].expand(logits.shape[:2])
     errors = functional.cross_entropy(logits.transpose(1, 2), wanted, reduction="none")
-    return errors.mean(1) + gammas * masks.sum((1, 2, 3))
+    return (errors * shares).sum(1) + gammas * masks.sum((1, 2, 3))
+
+
+def other_images(data: Examples, labels: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Draw images of other classes for each label, and give each its share of the batch.
+
+    Where there are too few, the label's own fill the batch, with a share of 0.
+    """
+    order = torch.randperm(len(data)).to(labels.device)
+    own, places = (data.labels[order] == labels[:, None]).float().sort(stable=True)
+    return data.images[order[places[:, :count]]], functional.normalize(1 - own[:, :count], p=1)
 
 
 def adjust_gammas(gammas: Tensor, success: Tensor, goal: float) -> Tensor:
@@ -74,7 +87,7 @@ def adjust_gammas(gammas: Tensor, success: Tensor, goal: float) -> Tensor:
 
 def recover_masks(
     model: Callable[[Tensor], Tensor],
-    images: Tensor,
+    data: Examples,
     start: MaskTriggers,
     *,
     steps: int,
@@ -84,16 +97,16 @@ def recover_masks(
 ) -> MaskTriggers:
     """Search all the labels of `start` at once, and return each label's smallest working trigger.
 
-    Each step takes a random batch of `images`. A trigger works when it sends a share `goal` of
-    the batch to its label. A label stops early once `patience` steps pass without its smallest
-    working trigger shrinking by 2%. A label for which nothing works gets the full mask.
+    Each step takes a random batch of the other labels' images. A trigger works when it sends a
+    share `goal` of the batch to its label. A label stops early once `patience` steps pass without
+    its smallest working trigger shrinking by 2%. One for which nothing works gets the full mask.
     """
     fit = max(1, _IMAGES_A_PASS // batch_size)
     if len(start.labels) > fit:
         search = partial(
             recover_masks, steps=steps, batch_size=batch_size, goal=goal, patience=patience
         )
-        return MaskTriggers.join([search(model, images, part) for part in start.split(fit)])
+        return MaskTriggers.join([search(model, data, part) for part in start.split(fit)])
     masks = start.masks.logit(_EDGE).requires_grad_()
     patterns = start.patterns.logit(_EDGE).requires_grad_()
     optimizer = torch.optim.Adam([masks, patterns], lr=_LEARNING_RATE, betas=(0.5, 0.9), fused=True)
@@ -110,14 +123,14 @@ def recover_masks(
             patterns[active].sigmoid(),
             gammas[active],
         )
-        batch = images[torch.randperm(len(images))[:batch_size]]
+        batch, shares = other_images(data, now.labels, batch_size)
         stamped = stamp(batch, now.masks[:, None], now.patterns[:, None])
         logits = model(stamped.flatten(0, 1)).unflatten(0, stamped.shape[:2])
         optimizer.zero_grad()
-        mask_objective(logits, now.labels, now.masks, now.gammas).sum().backward()
+        mask_objective(logits, shares, now.labels, now.masks, now.gammas).sum().backward()
         optimizer.step()
         with torch.no_grad():
-            success = (logits.argmax(2) == now.labels[:, None]).float().mean(1)
+            success = ((logits.argmax(2) == now.labels[:, None]) * shares).sum(1)
             smallest = best.sizes[active]
             smaller = (success >= goal) & (now.sizes < smallest)
             best.masks[active[smaller]] = now.masks[smaller]
