@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from functools import cache
 from importlib import import_module
-from itertools import zip_longest
+from itertools import pairwise
 from pathlib import Path
 
 from flwr_sepal.options import Options
@@ -31,13 +31,12 @@ def _statements(module: str) -> list[ast.stmt]:
 
 def _definitions(body: list[ast.stmt]) -> dict[str, Definition]:
     found: dict[str, Definition] = {}
-    for node, following in zip_longest(body, body[1:]):
+    for node, following in pairwise([*body, ast.Pass()]):
         match node, following:
             case ast.ClassDef() | ast.FunctionDef(), _:
                 found[node.name] = node, ast.get_docstring(node) or ""
             case ast.Assign([ast.Name(name)]) | ast.AnnAssign(ast.Name(name)), _:
-                text = following.value.value if isinstance(following, ast.Expr) else ""
-                found[name] = node, inspect.cleandoc(text)
+                found[name] = node, ast.get_docstring(ast.Module([following], [])) or ""
     return {name: each for name, each in found.items() if name == "__init__" or name[0] != "_"}
 
 

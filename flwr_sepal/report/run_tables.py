@@ -18,13 +18,13 @@ def number(value: float | None) -> str:
 
 
 def outcomes(story: Story) -> Table:
-    counts = Counter((verdict["kind"], verdict.get("role")) for verdict in story.verdicts)
+    counts = Counter((verdict["kind"], verdict.get("role", "")) for verdict in story.verdicts)
     roles = [role for role in _ROLES if any(role == each for _, each in counts)]
     rows = [
         [
             kind,
             str(sum(kind in node.kinds for node in story.nodes)),
-            *(str(counts[kind, role]) for role in roles or [None]),
+            *(str(counts[kind, role]) for role in roles or [""]),
         ]
         for kind in story.kinds
     ]
