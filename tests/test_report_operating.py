@@ -4,6 +4,8 @@ from dataclasses import replace
 
 import pytest
 from made_up_runs import SITES, consortium, plotted_text, text_of
+from test_inner_strategies import _quick, new  # noqa: F401
+from test_operating import ATTACKED, Strikes, sepal, serve
 
 from flwr_sepal import SetupError
 from flwr_sepal.report.pages import write_reports
@@ -73,14 +75,35 @@ def test_a_sites_page_opens_with_an_order_that_no_round_has_followed(folder):
     assert "This site was pardoned" in opening("St. Anne's")
 
 
-def test_an_unknown_or_shared_name_is_refused(folder):
+def test_a_name_must_be_known_and_means_its_last_holder(folder):
     with pytest.raises(SetupError, match=r"which had Nord <b>, St. Anne's, Süd, West"):
         write_reports([folder.path], node="Ost")
     folder.add_event("round", Story.read(folder).records[-1] | {"round": 7, "names": {8: "West"}})
-    with pytest.raises(SetupError, match="'West' names the nodes 8 and 9"):
-        write_reports([folder.path], node="West")
+    assert write_reports([folder.path], node="West") == [folder.path / "node-8.html"]
 
 
 def test_a_folder_without_ground_truth_is_not_compared(folder):
     with pytest.raises(SetupError, match="consortium is no experiment"):
         write_reports([folder.path, folder.path])
+
+
+class Measured(Strikes):
+    def false_alarms(self):
+        return 0, 40
+
+
+@pytest.mark.slow
+def test_what_a_server_stores_over_two_lives_reaches_both_pages(tmp_path):
+    serve(new, tmp_path, ATTACKED, 2, Measured, mode="watch")
+    watched = text_of(tmp_path / "report.html")
+    assert "Measured A backdoor was found, and not removed" in watched
+    assert "proposed retracted: 2" in watched
+    sepal("ban", tmp_path, "St. Mary's <b>")
+    serve(new, tmp_path, ATTACKED, 1, Measured)
+    text = text_of(tmp_path / "report.html")
+    assert "clinic, node 3: suspected in round 1; flagged in round 2" in text
+    assert "St. Mary's <b> | banned | 2 |" in text
+    assert "in 0 of 40 federations without attackers" in text
+    sepal("report", tmp_path, "--node", "clinic")
+    assert "Mary" not in (text := text_of(tmp_path / "node-3.html"))
+    assert "the server recorded: pushed again" in text

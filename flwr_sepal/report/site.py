@@ -22,14 +22,12 @@ def site_page(story: Story, name: str) -> Page:
 
 
 def _find(story: Story, name: str) -> NodeHistory:
-    found = [each for each in story.nodes if name in (str(each.node), story.names.get(each.node))]
-    if not found:
+    known = {str(each.node): each for each in story.nodes}
+    known |= {story.names[each.node]: each for each in story.nodes if each.node in story.names}
+    if name not in known:
         nodes = story.whom([each.node for each in story.nodes])
         raise SetupError(f"node {name!r} took no part in {story.name}, which had {nodes}")
-    if found[1:]:
-        ids = " and ".join(str(each.node) for each in found)
-        raise SetupError(f"{name!r} names the nodes {ids}; give the id of one")
-    return found[0]
+    return known[name]
 
 
 def _by_round(story: Story, site: NodeHistory, compared: str) -> Table:

@@ -52,7 +52,7 @@ class Story:
         """Read the folder of a run, or that of a `Defended` strategy."""
         log = AuditFolder(folder.path)
         events = [event for _, event in log.events()]
-        if log.audit_path.exists() and not folder.config_path.exists():
+        if log.holds_log:
             settings, rows = None, [event for event in events if event["event"] == "round"]
             defense = next((e["defense"] for e in reversed(events) if "defense" in e), "")
         else:
@@ -75,8 +75,10 @@ class Story:
 
     @cached_property
     def names(self) -> dict[int, str]:
-        given = (each.get("names", {}) for each in (*self.events, *self.rows))
-        return {int(node): name for names in given for node, name in names.items()}
+        """A name belongs to the last node that had it."""
+        given = (each.get("names", {}) for each in self.events or self.rows)
+        holders = {name: int(node) for names in given for node, name in names.items()}
+        return {node: name for name, node in holders.items()}
 
     def who(self, node: int) -> str:
         return self.names.get(node, f"node {node}")
