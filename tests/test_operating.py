@@ -8,7 +8,7 @@ from contextlib import closing
 import pytest
 import torch
 from flwr.common import ndarrays_to_parameters
-from helpers import Vector
+from helpers import Vector, content, play_round
 from pydantic import PrivateAttr
 from test_inner_strategies import (
     EVERY,
@@ -297,6 +297,25 @@ def test_a_crash_at_any_write_loses_at_most_one_round(tmp_path):
     assert log.read_bytes().startswith(whole)
     sites = status(tmp_path)[2]
     assert (sites[3]["latest"], sites[4]["latest"]) == ("excluded", "banned")
+
+
+@pytest.mark.parametrize(("name", "defense"), [("FedProx", Defense), ("FedAvgM", Strikes)])
+def test_a_round_writes_less_than_its_replies(name, defense, tmp_path):
+    size, draw = 20_000, torch.Generator().manual_seed(0)
+    strategy = Defended(
+        EVERY[name](), model=Vector(size), input_shape=(1, 2, 2), defense=defense(), folder=tmp_path
+    )
+    strategy.guard.books.budget = (2 << 30) * size // 11_689_512  # as for ResNet-18
+    model, stored = {"w": torch.ones(size)}, set()
+    for number in range(1, 13):
+        sent = model["w"] + 0.01 * torch.randn(20, size, generator=draw)
+        model = play_round(
+            strategy, model, {n: content({"w": w}) for n, w in enumerate(sent)}, number
+        )
+        files = set(tmp_path.glob("checkpoint/*"))
+        written = files - stored | {tmp_path / "checkpoint/state.json"}
+        assert sent.nbytes / 2 < sum(file.stat().st_size for file in written) < sent.nbytes
+        stored = files
 
 
 def test_a_full_disk_does_not_end_training(tmp_path, monkeypatch, caplog):

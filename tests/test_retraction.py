@@ -42,11 +42,11 @@ class Server:
         assert self.account.bytes <= self.account.budget
 
     def equals(self, other):
-        return torch.allclose(self.model["w"], other.model["w"], atol=5e-3)
+        return torch.allclose(self.model["w"], other.model["w"], atol=2e-2)
 
 
 KINDS = {"decay": st.sampled_from([0.0, 0.5, 0.9]), "adaptive": st.booleans()}
-BUDGETS = st.sampled_from([8 * 4 * SIZE, 12 * 4 * SIZE, 1 << 30])
+BUDGETS = st.sampled_from([4 * 4 * SIZE, 8 * 4 * SIZE, 1 << 30])
 
 
 @given(**KINDS, budget=BUDGETS, part=st.sampled_from([1.0, 0.25]), rounds=st.integers(1, 9))
@@ -62,7 +62,7 @@ def test_a_retraction_is_as_if_never_sent_and_can_be_given_back(
     server = Server(decay, adaptive, budget).play(rounds - 1).play(settle=False)
     account = server.account
     effect = account.effect(account.lots([2]))
-    assert torch.allclose(server.model["w"] - effect, twin(rounds, 1).model["w"], atol=5e-3)
+    assert torch.allclose(server.model["w"] - effect, twin(rounds, 1).model["w"], atol=2e-2)
     server.model = account.retract(server.model, account.lots([2]), part)
     server.settle()
     assert server.equals(twin(rounds, part))
@@ -106,23 +106,36 @@ def test_a_refused_round_leaves_no_trace():
     assert account.settle() is None
 
 
-@pytest.mark.parametrize("decay", [0.0, 0.9])
-def test_200_rounds_of_20_sites_fit_the_room_that_resnet_18_gets(decay):
-    room = (2 << 30) * SIZE // 11_689_512
-    account, momentum, total = Account({"w": torch.zeros(SIZE)}, room), 0, 0
-    for number in range(1, 201 if not decay else 31):
-        changes = torch.randn(20, SIZE)
-        momentum = decay * momentum + changes.mean(0)
-        total = total + momentum
+RESNET_18 = 11_689_512
+SERVERS = {"FedAvg": (0.0, False), "FedAvgM": (0.9, False), "FedAdam": (0.9, True)}
+
+
+@pytest.mark.parametrize("server", SERVERS)
+def test_200_rounds_of_20_sites_fit_the_room_that_resnet_18_gets(server):
+    """Everything scales with the model's size, so 2 GiB shrink in the same proportion."""
+    (decay, adaptive), room = SERVERS[server], (2 << 30) * SIZE // RESNET_18
+    account, momenta, totals = Account({"w": torch.zeros(SIZE)}, room), 0, 0
+    held = []
+    for number in range(1, 201):
+        changes, gain = torch.randn(20, SIZE), 0.5 + torch.rand(SIZE) if adaptive else 1.0
+        momenta = decay * momenta + changes / 20
+        totals = totals + gain * momenta
         offers = [(node, row, 1.0) for node, row in enumerate(changes)]
-        account.book(number, offers, Step(changes.mean(0), decay))
+        account.book(number, offers, Step(changes.mean(0), decay, gain))
         account.settle()
         assert account.bytes <= room
-    assert torch.allclose(account.effect(account.lots()), total, atol=0.01)
+        vectors = [
+            each.values for lot in account.lots() for each in (lot.flowing, lot.settled) if each
+        ]
+        new = sum(each.nbytes for each in vectors if id(each) not in set(map(id, held)))
+        assert new + 4 * SIZE * (1 + adaptive) <= changes.nbytes  # with the model, and the gain
+        held = vectors
+    for node, total in enumerate(totals):
+        assert (account.effect(account.lots([node])) - total).norm() < 0.005 * total.norm()
 
 
 def test_with_too_many_nodes_the_longest_silent_are_forgotten():
-    account = Account({"w": torch.zeros(SIZE)}, 3 * 4 * SIZE)
+    account = Account({"w": torch.zeros(SIZE)}, 3 * 2 * SIZE)
     for node in range(12):
         change = torch.randn(SIZE)
         account.book(node + 1, [(node, change, 1.0)], Step(change))
@@ -130,8 +143,17 @@ def test_with_too_many_nodes_the_longest_silent_are_forgotten():
     assert [lot.node for lot in account.lots()] == [9, 10, 11]
 
 
+def test_a_server_that_has_lost_its_momentum_owes_none():
+    account, change = Account({"w": torch.zeros(SIZE)}), torch.ones(SIZE)
+    account.book(1, [(1, change, 1.0)], Step(change, 0.9, afresh=True))
+    account.settle()
+    account.book(2, [(2, change, 1.0)], Step(change, 0.9, afresh=True))
+    assert account.retract({"w": 2 * change}, account.lots([1]))["w"].equal(change)
+    assert not account.settle().any()
+
+
 def test_an_account_carries_on_from_a_checkpoint(tmp_path):
-    first, second = (Server(0.9, True, 12 * 4 * SIZE).play(5) for _ in range(2))
+    first, second = (Server(0.9, True, 8 * 4 * SIZE).play(5) for _ in range(2))
     Checkpoint(tmp_path).save(second.account.state())
     second.account = Account(second.model, second.account.budget)
     second.account.restore(Checkpoint(tmp_path).load())

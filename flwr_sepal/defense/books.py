@@ -13,6 +13,7 @@ from flwr_sepal.nn.weights import Weights, flatten
 from flwr_sepal.repair.retraction import BUDGET, MOST_ROUNDS, Account, Optimizer
 
 _log = logging.getLogger("flwr")
+_FEW = 4  # single updates for each node; with none, every sum would be stored anew each round
 
 
 class Books:
@@ -28,7 +29,7 @@ class Books:
         self.banned, self.pardoned = set[int](), set[int]()
 
     def open(self, model: Weights, keys: Sequence[str], itemized: bool) -> None:
-        """Begin a round from the model that goes out. Unless `itemized`, only sums are kept."""
+        """Begin a round from the model that goes out. Unless `itemized`, sums are enough."""
         if self.model is not None and self.account.lots():
             if self._describes(model):
                 return
@@ -91,7 +92,7 @@ class Books:
 
     def _start(self, model: Weights, keys: Sequence[str], itemized: bool) -> None:
         self.model, like = model, {key: model[key] for key in keys}
-        self.account = Account(like, self.budget, MOST_ROUNDS if itemized else 0)
+        self.account = Account(like, self.budget, MOST_ROUNDS if itemized else _FEW)
 
     def _describes(self, model: Weights) -> bool:
         """A model holds the booked updates if it lies nearer to ours than to ours without them."""

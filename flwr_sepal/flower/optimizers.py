@@ -72,9 +72,8 @@ class FlowerOptimizer(Optimizer):
         if not now:
             return Step(moved)
         momentum = inflow = self._vector(now) / self._intake
-        decay = 0.0
+        decay = strategy.beta_1 if self._adaptive else strategy.server_momentum
         if earlier := self._before[self._momentum]:
-            decay = strategy.beta_1 if self._adaptive else strategy.server_momentum
             inflow = momentum - decay * self._vector(earlier) / self._intake
         second = self._vector(strategy.v_t) if self._adaptive else None
         direction = momentum if second is None else momentum / (second.sqrt() + strategy.tau)
@@ -82,12 +81,13 @@ class FlowerOptimizer(Optimizer):
         if not (moved - rate * direction).norm() <= _FIT * moved.norm():
             return Step(moved)
         if second is None:
-            return Step(inflow, decay, rate)
+            return Step(inflow, decay, rate, afresh=not earlier)
         # Where updates cancel, the second moment is tiny and each one's part would seem enormous.
         # Without any one of them the step could at most reverse, which gives this floor.
         newest = (1 - strategy.beta_2) * (largest() / 2).square()
         self._floor = newest.clamp(min=(strategy.beta_2 or 1.0) * torch.as_tensor(self._floor))
-        return Step(inflow, decay, rate / (second.maximum(self._floor).sqrt() + strategy.tau))
+        gain = rate / (second.maximum(self._floor).sqrt() + strategy.tau)
+        return Step(inflow, decay, gain, afresh=not earlier)
 
     def amend(self, repair: Weights, momentum: Tensor | None) -> None:
         for name in self._copy if repair else ():

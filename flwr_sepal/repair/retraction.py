@@ -2,13 +2,15 @@
 
 A server moves the model by ``gain * momentum``, where ``momentum = decay * momentum + inflow`` and
 the inflow is a weighted sum of the round's updates. FedAvg has gain 1 and decay 0. That is linear
-in the updates, so each one's part in the model and in the momentum can be followed. The account
-leaves alone what is not: how an update moved later updates, and an optimizer's second moments.
+in the updates, so each one's part in the model and in the momentum is found by replaying the steps
+on it alone. The account leaves alone what is not: how an update moved later updates, and an
+optimizer's second moments.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -18,12 +20,11 @@ from flwr_sepal.nn.weights import Weights, flatten, unflatten
 BUDGET = 2048 << 20
 """Bytes that an account may take, unless told otherwise."""
 MOST_ROUNDS = 100
-"""Rounds that are held update by update. More would only slow the checkpoints of small models."""
+"""Single updates held for each node. More would only slow the checkpoints of small models."""
 
-_SPENT = 1e-5  # an update has left the momentum once this share of it remains
+_FOLDED = 8  # updates merged at a time, so that few sums are written again in any one round
 _EXACT, _LOOSE = 5e-3, 0.5  # what a weighted sum leaves unexplained, as a share of the inflow
 _SLICE = 1 << 16
-_SUMS = -1  # in place of a round: running sums all follow one course
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,8 @@ class Step:
     inflow: Tensor
     decay: float = 0.0
     gain: Tensor | float = 1.0
+    afresh: bool = False
+    """Whether the server had no momentum before, as in its first round."""
 
 
 class Optimizer:
@@ -49,6 +52,21 @@ class Optimizer:
         """Forget the latest step."""
 
 
+class _Packed(NamedTuple):
+    """A vector in 16 bits."""
+
+    values: Tensor
+    scale: float
+
+    @classmethod
+    def of(cls, vector: Tensor) -> Self:
+        scale = float(vector.abs().max()) or 1.0
+        return cls((vector / scale).half(), scale)
+
+    def add_to(self, total: Tensor, times: float) -> None:
+        total.add_(self.values, alpha=times * self.scale)
+
+
 @dataclass(eq=False)
 class Lot:
     """One update, or the running sum of a node's older ones. It is valid for one round."""
@@ -61,11 +79,11 @@ class Lot:
     """The update's weight in its round's aggregate, or the sum of those weights."""
     kept: float = 1.0
     """The part that has not been retracted."""
-    flowing: Tensor | None = None
-    scale: float = 1.0
-    """`flowing` times `scale` entered the momentum. A single update is held in 16 bits."""
-    settled: Tensor | None = None
-    """What a running sum has already added to the model."""
+    step: int = 0
+    flowing: _Packed | None = None
+    """What an update added to the momentum in that `step`, or what a sum had in it afterwards."""
+    settled: _Packed | None = None
+    """What a sum had added to the model by then."""
 
     @property
     def is_sum(self) -> bool:
@@ -73,21 +91,7 @@ class Lot:
 
     @property
     def bytes(self) -> int:
-        return sum(each.nbytes for each in (self.flowing, self.settled) if each is not None)
-
-
-@dataclass(frozen=True)
-class _Course:
-    """Of a round's inflow, `reach` times it is in the model and `carry` times it in momentum."""
-
-    reach: Tensor | float = 0.0
-    carry: float = 1.0
-
-    def after(self, step: Step) -> "_Course":
-        carry = self.carry * step.decay
-        if carry < _SPENT:
-            return _Course(self.reach, 0.0)
-        return _Course(self.reach + step.gain * carry, carry)
+        return sum(each.values.nbytes for each in (self.flowing, self.settled) if each)
 
 
 class Account:
@@ -98,25 +102,23 @@ class Account:
     like : dict of tensors
         The parameters that the account covers, in the order of its vectors.
     budget : int
-        Bytes that it may hold between rounds. The oldest rounds are folded into a running sum for
+        Bytes that it may hold between rounds. The oldest updates are folded into a running sum for
         each node. If even the sums are too many, those of the longest silent nodes are forgotten.
     rounds : int
-        How many of the latest rounds it may hold update by update.
+        How many updates of each node, on average, it may hold one by one.
     """
 
     def __init__(self, like: Weights, budget: int = BUDGET, rounds: int = MOST_ROUNDS) -> None:
         self.keys, self.budget, self._rounds = list(like), budget, rounds
         self._size = sum(value.numel() for value in like.values())
         self._lots: list[Lot] = []
-        self._courses: dict[int, _Course] = {}
+        self._steps: dict[int, tuple[float, Tensor | float]] = {}  # decay and gain, by number
         self._decay = 0.0
         self._mark()
 
     @property
     def bytes(self) -> int:
-        reaches = (each.reach for each in self._courses.values())
-        shared = sum(reach.nbytes for reach in reaches if isinstance(reach, Tensor))
-        return shared + sum(lot.bytes for lot in self._lots)
+        return self._gain_bytes + sum(lot.bytes for lot in self._lots)
 
     def lots(self, nodes: Collection[int] | None = None, since: int = 0) -> list[Lot]:
         """List the nodes' lots from a round on, oldest first, retracted ones included.
@@ -128,7 +130,7 @@ class Account:
 
     def effect(self, lots: Iterable[Lot]) -> Tensor:
         """Return what the lots add to the parameters now, as one vector."""
-        return self._in_model({lot: lot.kept for lot in lots})
+        return self._replay({lot: lot.kept for lot in lots})[0]
 
     def retract(self, weights: Weights, lots: Iterable[Lot], part: float = 1.0) -> Weights:
         """Return `weights` less `part` of the lots' `effect`. As much leaves the momentum."""
@@ -147,21 +149,19 @@ class Account:
         offered with. The real shares are read off the step, since a strategy may select or
         reweigh. A step that is far from every weighted sum of the changes enters none of them.
         """
-        self._courses = {key: course.after(step) for key, course in self._courses.items()}
-        self._decay = step.decay
-        offers = []
-        for node, change, weight in changes if self.budget else ():
-            scale = float(change.abs().max()) or 1.0
-            offers.append(Lot(node, number, number, weight, 1.0, (change / scale).half(), scale))
-        for lot, share in zip(offers, _shares(offers, step.inflow), strict=True):
+        now, self._decay = self._now + 1, step.decay
+        self._steps[now] = (0.0 if step.afresh else step.decay, step.gain)
+        offers = [(node, _Packed.of(change), weight) for node, change, weight in changes]
+        shares = _shares([each[1] for each in offers], [each[2] for each in offers], step.inflow)
+        for (node, change, _), share in zip(offers, shares, strict=True):
             if share > 0:
-                self._lots.append(replace(lot, share=share, scale=share * lot.scale))
-                self._courses[number] = _Course(step.gain)
+                flowing = change._replace(scale=share * change.scale)
+                self._lots.append(Lot(node, number, number, share, 1.0, now, flowing))
 
     def settle(self) -> Tensor | None:
         """End a round whose model was kept. Returns what must be added to the momentum."""
         moved = {lot: lot.kept - self._marked.get(lot, 1.0) for lot in self._lots}
-        owed = self._in_momentum(moved) if any(moved.values()) else None
+        owed = self._replay(moved)[1] if self._decay and any(moved.values()) else None
         moved.clear()  # so that each old sum is freed as its successor is made
         self._marked.clear()
         self._fold()
@@ -170,7 +170,7 @@ class Account:
 
     def revert(self) -> None:
         """End a round whose model was refused: undo its entries and retractions."""
-        self._lots, self._courses = list(self._marked), dict(self._marked_courses)
+        self._lots, self._steps = list(self._marked), dict(self._marked_steps)
         self.undo_retractions()
 
     def undo_retractions(self) -> None:
@@ -180,40 +180,49 @@ class Account:
 
     def state(self) -> dict[str, Any]:
         """Return what a checkpoint keeps, between rounds. No tensor is ever written to."""
-        return {
-            "lots": [dict(vars(lot)) for lot in self._lots],
-            "courses": {key: dict(vars(course)) for key, course in self._courses.items()},
-            "decay": self._decay,
-        }
+        return {"lots": list(map(replace, self._lots)), "steps": dict(self._steps)}
 
     def restore(self, state: Mapping[str, Any]) -> None:
-        self._lots = [Lot(**fields) for fields in state["lots"]]
-        self._courses = {key: _Course(**fields) for key, fields in state["courses"].items()}
-        self._decay = state["decay"]
+        """Take back a `state` whose dataclasses have become dicts."""
+        self._lots, self._steps = [Lot(**fields) for fields in state["lots"]], dict(state["steps"])
+        for lot in self._lots:
+            lot.flowing = lot.flowing and _Packed(*lot.flowing)
+            lot.settled = lot.settled and _Packed(*lot.settled)
         self._mark()
+
+    @property
+    def _now(self) -> int:
+        return max(self._steps, default=0)
+
+    @property
+    def _gain_bytes(self) -> int:
+        return sum(gain.nbytes for _, gain in self._steps.values() if isinstance(gain, Tensor))
 
     def _mark(self) -> None:
         self._marked = {lot: lot.kept for lot in self._lots}
-        self._marked_courses = dict(self._courses)
+        self._marked_steps = dict(self._steps)
 
-    def _course(self, lot: Lot) -> _Course:
-        return self._courses[_SUMS if lot.is_sum else lot.last]
-
-    def _in_model(self, parts: Mapping[Lot, float]) -> Tensor:
-        total = torch.zeros(self._size)
+    def _replay(self, parts: Mapping[Lot, float]) -> tuple[Tensor, Tensor]:
+        """Return what these parts of lots add to the model now, and to the momentum."""
+        model, momentum = torch.zeros(self._size), torch.zeros(self._size)
+        entering = defaultdict[tuple[int, bool], list[tuple[_Packed, float]]](list)
         for lot, part in parts.items():
-            if part and lot.settled is not None:
-                total.add_(lot.settled, alpha=part)
-            if part and lot.flowing is not None:
-                total.add_(lot.flowing.float() * self._course(lot).reach, alpha=part * lot.scale)
-        return total
-
-    def _in_momentum(self, parts: Mapping[Lot, float]) -> Tensor:
-        total = torch.zeros(self._size)
-        for lot, part in parts.items():
-            if part and lot.flowing is not None:
-                total.add_(lot.flowing, alpha=part * lot.scale * self._course(lot).carry)
-        return total
+            if part and lot.settled:
+                lot.settled.add_to(model, part)
+            if part and lot.flowing:
+                entering[lot.step, lot.is_sum].append((lot.flowing, part))
+        moving = False
+        for number, (decay, gain) in self._steps.items():
+            if moving:
+                momentum.mul_(decay)
+            for update, part in entering[number, False]:
+                update.add_to(momentum, part)
+            if moving := bool((moving and decay) or entering[number, False]):
+                model += gain * momentum
+            for rest, part in entering[number, True]:
+                rest.add_to(momentum, part)
+                moving = True
+        return model, momentum
 
     def _keep(self, weights: Weights, kept: Mapping[Lot, float]) -> Weights:
         if not kept.keys() <= set(self._lots):
@@ -221,53 +230,64 @@ class Account:
         moved = {lot: part - lot.kept for lot, part in kept.items()}
         if not any(moved.values()):
             return weights
-        parameters = flatten(weights, self.keys) + self._in_model(moved)
+        parameters = flatten(weights, self.keys) + self._replay(moved)[0]
         for lot, part in kept.items():
             lot.kept = part
         return unflatten(parameters, weights, self.keys)
 
     def _fold(self) -> None:
-        """Bring the running sums up to date, and the account within its budget."""
-        for node in {lot.node for lot in self._lots if lot.is_sum and lot.flowing is not None}:
-            self._sum_up(node, _SUMS)
-        self._courses[_SUMS] = _Course()
-        rounds = sorted(self._courses.keys() - {_SUMS})
-        while rounds and (len(rounds) > self._rounds or self.bytes > self.budget):
-            oldest = rounds.pop(0)
-            for node in [lot.node for lot in self._lots if not lot.is_sum and lot.last == oldest]:
-                self._sum_up(node, oldest)
-            del self._courses[oldest]
+        """Bring the account within its limits. Nodes take turns, by their oldest lot."""
+        self._drop_steps()
+        for most in (_FOLDED, None):
+            flowing = sorted((lot for lot in self._lots if lot.flowing), key=lambda lot: lot.step)
+            for node in dict.fromkeys(lot.node for lot in flowing):
+                if not self._overflows():
+                    return
+                own = self.lots([node])
+                # A sum takes the room of one update, or two with momentum. It needs no old gains.
+                if self._gain_bytes or len(own) > 1 + bool(self._decay and not own[0].is_sum):
+                    singles = [lot for lot in own if not lot.is_sum][:most]
+                    self._sum_up([lot for lot in own if lot.is_sum] + singles)
+                    self._drop_steps()
         while self._lots and self.bytes > self.budget:
             self._lots.remove(min(self._lots, key=lambda lot: (lot.last, lot.share)))
 
-    def _sum_up(self, node: int, number: int) -> None:
-        """Merge a node's sums and its update of one round. What is retracted gets its own sum."""
-        merged = [
-            lot for lot in self._lots if lot.node == node and (lot.is_sum or lot.last == number)
-        ]
+    def _overflows(self) -> bool:
+        singles, nodes = sum(not lot.is_sum for lot in self._lots), {lot.node for lot in self._lots}
+        return singles > self._rounds * len(nodes) or self.bytes > self.budget
+
+    def _drop_steps(self) -> None:
+        """Keep the steps from the oldest that a lot still has to take."""
+        now = self._now
+        needed = min((lot.step + lot.is_sum for lot in self._lots if lot.flowing), default=now + 1)
+        kept = {number: step for number, step in self._steps.items() if number >= needed}
+        self._steps = {min(needed - 1, now): (0.0, 0.0)} | kept
+
+    def _sum_up(self, merged: Sequence[Lot]) -> None:
+        """Merge lots of one node. What is retracted gets a sum of its own."""
         self._lots = [lot for lot in self._lots if lot not in merged]
-        flows = self._decay and any(self._course(lot).carry for lot in merged)
         for kept in (1.0, 0.0):
             parts = {lot: part for lot in merged if (part := lot.kept if kept else 1 - lot.kept)}
             if parts:
                 first, last = min(lot.first for lot in parts), max(lot.last for lot in parts)
                 share = sum(lot.share * part for lot, part in parts.items())
-                flowing = self._in_momentum(parts) if flows else None
+                model, momentum = self._replay(parts)
+                vectors = _Packed.of(momentum) if self._decay else None, _Packed.of(model)
                 self._lots.append(
-                    Lot(node, first, last, share, kept, flowing, 1.0, self._in_model(parts))
+                    Lot(merged[0].node, first, last, share, kept, self._now, *vectors)
                 )
 
 
-def _shares(offers: Sequence[Lot], inflow: Tensor) -> list[float]:
+def _shares(changes: Sequence[_Packed], offered: Sequence[float], inflow: Tensor) -> list[float]:
     """Return each update's weight in the inflow: as offered if that fits, else by least squares."""
-    rows = [lot.flowing for lot in offers if lot.flowing is not None]
-    scales = torch.tensor([lot.scale for lot in offers], dtype=torch.float64)
-    shares = torch.tensor([lot.share for lot in offers], dtype=torch.float64)
+    rows = [change.values for change in changes]
+    scales = torch.tensor([change.scale for change in changes], dtype=torch.float64)
+    shares = torch.tensor(offered, dtype=torch.float64)
 
     def misfit() -> Tensor:
         rest = inflow.clone()
-        for row, amount in zip(rows, (shares * scales).tolist(), strict=True):
-            rest.sub_(row, alpha=amount)
+        for change, share in zip(changes, shares.tolist(), strict=True):
+            change.add_to(rest, -share)
         return rest
 
     shares /= shares.sum().clamp_min(1e-30)
