@@ -30,7 +30,7 @@ def test_the_page_has_names_modes_orders_and_the_measured_false_alarms(folder):
         f"St. Anne's, node {2**63}: accepted in round 1; flagged in rounds 2{DASH}3; "
         f"excluded in rounds 4{DASH}6. See trigger A.",
         "held against St. Anne's",
-        "Earlier updates taken back out of the model: 2, in round 4.",
+        "Earlier updates were taken back out of the model in round 4.",
         "Banned at present: Süd.",
         "Nord <b> | banned | 4 |",
         "Nord <b> | pardoned | 5 |",

@@ -159,7 +159,7 @@ def test_a_long_run_has_ranges_a_row_a_round_and_links_to_its_triggers(long):
     assert (
         "backdoor removed | repaired against class 2 (sort 2); updates retracted: 4 | 4 |" in text
     )
-    assert "Earlier updates taken back out of the model: 4, in round 3." in text
+    assert "Earlier updates were taken back out of the model in round 3." in text
     assert "threshold" in plotted_text(long.report_path)
 
 

@@ -18,9 +18,9 @@ from flwr_sepal.store.migrations import upgraded_round
 _LETTERS, _MOST_REMOVED = "ABCDEFGHJKLM", 8
 _ORDERS = {"ban": "banned", "pardon": "pardoned"}
 _REPAIRS = {
-    "updates-retracted": "Earlier updates taken back out of the model",
-    "updates-given-back": "Updates put back in",
-    "triggers-unlearned": "Times that the model was trained to ignore a trigger",
+    "updates-retracted": "Earlier updates were taken back out of the model",
+    "updates-given-back": "Retracted updates were put back",
+    "triggers-unlearned": "The model was trained to ignore a trigger",
 }
 
 
@@ -190,9 +190,8 @@ class Story:
         if repaired := [row["round"] for row in self.rows if row["repaired"]]:
             yield f"The defense changed the aggregate in {numbered('round', repaired)}."
         for key, sentence in _REPAIRS.items():
-            if done := [row for row in self.rows if row["repair"].get(key)]:
-                total, rounds = sum(r["repair"][key] for r in done), (r["round"] for r in done)
-                yield f"{sentence}: {total}, in {numbered('round', rounds)}."
+            if rounds := [row["round"] for row in self.rows if row["repair"].get(key)]:
+                yield f"{sentence} in {numbered('round', rounds)}."
         if stalled := [row["round"] for row in self.rows if not row["aggregated"]]:
             yield f"Nothing was aggregated in {numbered('round', stalled)}."
 
