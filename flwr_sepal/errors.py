@@ -18,6 +18,10 @@ class SetupError(ValueError):
         return "\n  - ".join([f"{len(self.problems)} problems:", *self.problems])
 
 
+class UnsearchableError(SetupError):
+    """The model is sound, but is no image classifier in which a trigger can be searched."""
+
+
 class RunError(RuntimeError):
     """A run that began and could not finish."""
 

@@ -31,6 +31,10 @@ def split_in_two(energies: Values) -> tuple[NDArray[np.bool_], float]:
     return high, float(wasserstein_distance(*centres))
 
 
+def _scales(norm: str | None, state: Weights) -> bool:
+    return {f"{norm}.weight", f"{norm}.running_var"} <= state.keys()
+
+
 class MARS(Defense):
     """Cluster models by their channels' largest Lipschitz constants; drop the higher group."""
 
@@ -43,17 +47,17 @@ class MARS(Defense):
     _layers: list[tuple[str, str | None]] = PrivateAttr()
 
     def prepare(self, bench: Workbench) -> None:
-        model = bench.classifier.model
-        names = {layer: name for name, layer in model.named_modules()}
+        model, state = bench.classifier.model, bench.classifier.weights
+        names: dict[object, str] = {layer: name for name, layer in model.named_modules()}
         with layer_inputs(model, (nn.Conv2d, nn.BatchNorm2d)) as seen:
             bench.classifier.logits(torch.zeros(2, *bench.classifier.shape))
         self._layers = [
-            (names[layer], names[after] if isinstance(after, nn.BatchNorm2d) else None)
+            (names[layer], names[after] if _scales(names.get(after), state) else None)
             for layer, after in pairwise([*(layer for layer, _ in seen), None])
-            if isinstance(layer, nn.Conv2d)
+            if isinstance(layer, nn.Conv2d) and f"{names[layer]}.weight" in state
         ]
         if not self._layers:
-            raise SetupError("MARS reads convolution filters, and this model has none")
+            raise SetupError("MARS reads convolution filters, and the exchanged weights hold none")
 
     def energy(self, weights: Weights) -> Values:
         """Return the top singular values of each layer's strongest BatchNorm-scaled filters."""

@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
 from logging import INFO
 from typing import Any, Unpack, cast
@@ -26,7 +26,6 @@ from flwr_sepal.flower.setup import PATIENCE, too_few_nodes
 from flwr_sepal.flower.surrogate import SurrogateSender
 from flwr_sepal.flower.vaccine import Vaccine
 from flwr_sepal.flower.wrapper import TWICE, DefendedOptions, Wrapper, refuse_unknown
-from flwr_sepal.nn.images import Shape
 from flwr_sepal.nn.weights import Weights
 
 
@@ -41,10 +40,12 @@ class Defended(Wrapper, Strategy):
     ----------
     strategy : Strategy
         Samples the nodes and aggregates their weights.
-    model : torch.nn.Module
-        The architecture being trained. It is copied, never changed.
-    input_shape : tuple of int
-        Channels, height and width of one image.
+    model : torch.nn.Module, optional
+        The model being trained, with the weights of any part that nodes do not exchange. It is
+        never changed.
+    input_shape : tuple of int, optional
+        Channels, height and width of one image. Without an image classifier and its shape,
+        replies are screened and bounded, and no trigger is searched.
     node_timeout : float
         Seconds for which `strategy` may wait for enough nodes to connect.
     defense : Defense, optional
@@ -53,6 +54,8 @@ class Defended(Wrapper, Strategy):
         Trusted examples, as the model takes them: float NCHW.
     mean, std : float or sequence of float
         The normalization that the model expects of pixels in 0..1.
+    output : callable, optional
+        Takes what the model returns and gives its class scores, where those are hard to tell.
     claim_limit : float
         A claimed example count is cut to this many times the round's lower median; 3 by default.
     secret : str, optional
@@ -82,8 +85,8 @@ class Defended(Wrapper, Strategy):
         self,
         strategy: Strategy,
         *,
-        model: nn.Module,
-        input_shape: Shape,
+        model: nn.Module | None = None,
+        input_shape: Sequence[int] | None = None,
         node_timeout: float = PATIENCE,
         **options: Unpack[DefendedOptions],
     ) -> None:
@@ -210,8 +213,9 @@ class Defended(Wrapper, Strategy):
         if training and len(content.array_records) != 1:
             return Reply(fault="the reply must hold one ArrayRecord")
         (metrics,) = content.metric_records.values()
+        names = self._names if training else {}
         arrays = {
-            self._names.get(name, name): array.data
+            names.get(name, name): array.data
             for record in content.array_records.values()
             for name, array in record.items()
         }

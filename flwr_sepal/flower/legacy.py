@@ -1,18 +1,19 @@
 """The same defense for strategies of Flower's older API, `flwr.server.strategy`."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from logging import WARNING
 from typing import Any, Unpack
 
-import torch
 from flwr.common import (
     Code,
     EvaluateIns,
     EvaluateRes,
     FitIns,
     FitRes,
+    GetParametersIns,
     Parameters,
     Scalar,
     Status,
@@ -24,21 +25,21 @@ from flwr.server.client_manager import ClientManager
 from flwr.server.client_proxy import ClientProxy
 from flwr.server.compat.grid_client_proxy import GridClientProxy
 from flwr.server.strategy import Strategy
-from torch import nn
+from torch import Tensor, nn
 
 from flwr_sepal.defense.contributions import Contribution
 from flwr_sepal.defense.screening import LARGEST_VALUE, Metrics, Reply
 from flwr_sepal.errors import SetupError
 from flwr_sepal.flower import inner
-from flwr_sepal.flower.arrays import NUMPY
+from flwr_sepal.flower.arrays import NUMPY, to_tensors
 from flwr_sepal.flower.deployed import forgiving
 from flwr_sepal.flower.setup import PATIENCE, too_few_nodes
 from flwr_sepal.flower.wrapper import TWICE, DefendedOptions, Wrapper
-from flwr_sepal.nn.images import Shape
 from flwr_sepal.nn.runtime import derive_seed
-from flwr_sepal.nn.weights import Weights, conform
+from flwr_sepal.nn.weights import Weights
 
 _COUNT, _LOSS = "num-examples", "sepal-loss"
+_MOST_ASKED = 10
 _OK = Status(Code.OK, "")
 _HIDDEN = "secure aggregation hides single updates"
 
@@ -49,7 +50,7 @@ def _node(client: ClientProxy) -> int:
 
 def _numbered(parameters: Parameters) -> Weights:
     arrays = parameters_to_ndarrays(parameters)
-    return {str(index): torch.from_numpy(array) for index, array in enumerate(arrays)}
+    return to_tensors((str(index), array) for index, array in enumerate(arrays))
 
 
 def _parameters(weights: Weights) -> Parameters:
@@ -100,8 +101,8 @@ class LegacyDefended(Wrapper, Strategy):
         self,
         strategy: Strategy,
         *,
-        model: nn.Module,
-        input_shape: Shape,
+        model: nn.Module | None = None,
+        input_shape: Sequence[int] | None = None,
         node_timeout: float = PATIENCE,
         secure_aggregation: bool = False,
         **options: Unpack[DefendedOptions],
@@ -121,11 +122,11 @@ class LegacyDefended(Wrapper, Strategy):
 
     def initialize_parameters(self, client_manager: ClientManager) -> Parameters | None:
         """Start from the server's own model rather than ask a client, who may be hostile."""
-        if self.guard.watching:
-            return self.strategy.initialize_parameters(client_manager)
-        state = self.guard.bench.classifier.model.state_dict()
-        own = _parameters({key: value.cpu() for key, value in state.items()})
-        return self.strategy.initialize_parameters(client_manager) or own
+        given = self.strategy.initialize_parameters(client_manager)
+        if given or self.guard.watching:
+            return given
+        own = self.guard.first_arrays(self._listings(client_manager))
+        return None if own is None else _parameters(own)
 
     def configure_fit(
         self, server_round: int, parameters: Parameters, client_manager: ClientManager
@@ -144,7 +145,7 @@ class LegacyDefended(Wrapper, Strategy):
     def aggregate_fit(
         self, server_round: int, results: list[tuple[ClientProxy, FitRes]], failures: Sequence[Any]
     ) -> tuple[Parameters | None, dict[str, Scalar]]:
-        keys, metrics = list(self._round.model), {}
+        keys, metrics = list(self._names.values()), {}
         # A privacy wrapper refuses any failure, but gets no change in place of each.
         counted = not self.guard.terms.private or not inner.setting(
             self.strategy, "accept_failures", True
@@ -165,7 +166,7 @@ class LegacyDefended(Wrapper, Strategy):
                 [
                     (
                         self._asked[c.node],
-                        _result(Parameters([*c.arrays.values()], NUMPY), c.metrics),
+                        _result(Parameters([c.arrays[key] for key in keys], NUMPY), c.metrics),
                     )
                     for c in contributions
                 ]
@@ -178,7 +179,7 @@ class LegacyDefended(Wrapper, Strategy):
                 for node, each in self.guard.evaluate(claims, claims).items()
             ]
             total = aggregate(shared) if shared else None
-            weights = self.guard.conclude(self._round, total and self._named(total), {})
+            weights = self.guard.conclude(self._round, total and self.guard.inward(total), {})
             arrays = self._end(weights, total)
         elif _hold_one_sum(results):
             raise SetupError(
@@ -220,9 +221,13 @@ class LegacyDefended(Wrapper, Strategy):
     ) -> tuple[float, dict[str, Scalar]] | None:
         return self.strategy.evaluate(server_round, parameters)
 
-    def _named(self, arrays: Weights) -> Weights:
-        """Clients load the arrays into the model and send its state back, in the model's dtypes."""
-        return conform(super()._named(arrays), self.guard.bench.classifier.model.state_dict())
+    def _listings(self, clients: ClientManager) -> Iterator[list[Tensor]]:
+        """Ask a few clients in turn for their arrays, to learn which part they exchange."""
+        self._wait(clients, "min_fit_clients")
+        for client in list(clients.all().values())[:_MOST_ASKED]:
+            with suppress(Exception):  # it may lack the method, or send anything
+                answer = client.get_parameters(GetParametersIns({}), self._node_timeout, 0)
+                yield list(_numbered(answer.parameters).values())
 
     def _note(self, orders: list[tuple[ClientProxy, Any]]) -> list[tuple[ClientProxy, Any]]:
         self._asked = {_node(client): client for client, _ in orders}

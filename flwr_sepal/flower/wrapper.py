@@ -14,10 +14,10 @@ from flwr_sepal.defense.screening import MalformedError, Reply
 from flwr_sepal.errors import SetupError, suggest
 from flwr_sepal.flower import deltas, inner
 from flwr_sepal.flower.controls import Controls
+from flwr_sepal.flower.fitting import FittingGuard
 from flwr_sepal.flower.optimizers import optimizer_of
 from flwr_sepal.flower.oversight import Oversight, OversightOptions
-from flwr_sepal.flower.setup import GuardOptions, array_names, make_guard
-from flwr_sepal.nn.images import Shape
+from flwr_sepal.flower.setup import GuardOptions, make_guard
 from flwr_sepal.nn.weights import Weights, weighted_mean
 
 Combine = Callable[[list[Contribution]], Weights | None]
@@ -42,12 +42,13 @@ class Wrapper(Controls):
     """Attributes that the wrapper lacks are read from the inner strategy, and set there."""
 
     strategy: Any
+    guard: FittingGuard
 
     def __init__(
         self,
         strategy: Any,
-        model: nn.Module,
-        input_shape: Shape,
+        model: nn.Module | None,
+        input_shape: Sequence[int] | None,
         node_timeout: float,
         problems: Sequence[str],
         options: Mapping[str, Any],
@@ -66,7 +67,6 @@ class Wrapper(Controls):
         vars(self).update(strategy=strategy, guard=guard)
         self._node_timeout = node_timeout
         self._round = Round(0, {}, [], guard.bench)
-        self._names: dict[str, str] = {}
         self._optimizer = optimizer_of(strategy)
         guard.books.optimizer = self._optimizer or guard.books.optimizer
         self._outermost = False
@@ -89,16 +89,17 @@ class Wrapper(Controls):
         if not self._outermost:
             inner.refuse_outer_privacy(self)
             self._outermost = True
-        self._names = array_names(sent, self.guard.bench)
-        self._oversight.begin_round(model := self._named(sent))
+        self._oversight.begin_round(model := self.guard.meet(sent))
         number = max(server_round, self._oversight.standings.round + 1)
         self._round = Round(number, model, [], self.guard.bench, federation)
         if self._optimizer:
             keys = self.guard.bench.parameter_keys
             self._optimizer.begin(server_round, self._round.model, self._names, keys)
 
-    def _named(self, arrays: Weights) -> Weights:
-        return {key: arrays[name] for name, key in self._names.items()}
+    @property
+    def _names(self) -> dict[str, str]:
+        """The model's key for each global array."""
+        return self.guard.exchange.names
 
     def _train(
         self, asked: Collection[int], replies: Mapping[int, Reply], combine: Combine
@@ -106,6 +107,7 @@ class Wrapper(Controls):
         """Return the new global arrays, or None to keep the old ones."""
         model, keys = self._round.model, self.guard.bench.parameter_keys
         self._oversight.take_orders()
+        replies = self.guard.read(replies)
         answered = {node for node, reply in replies.items() if not reply.absent}
         present = len(answered | set(filter(self.guard.shuns, asked)))
         made: list[Weights] = []
@@ -122,9 +124,9 @@ class Wrapper(Controls):
                 sent = [each.weights for each in contributions]
                 counts = [each.metrics[self.guard.terms.count] for each in contributions]
                 mean = weighted_mean(sent, counts)
-                if deltas.adds_replies(model, mean, self._named(arrays), keys):
+                if deltas.adds_replies(model, mean, self.guard.inward(arrays), keys):
                     raise SetupError(f"the strategy adds the replies to the model. {deltas.REMEDY}")
-            return self._named(arrays)
+            return self.guard.inward(arrays)
 
         weights = self.guard.train(self._round, asked, replies, aggregate)
         return self._end(weights, made[0] if made else None)
@@ -132,10 +134,9 @@ class Wrapper(Controls):
     def _end(self, weights: Weights | None, untouched: Weights | None) -> Weights | None:
         """Choose between the guard's model and the inner strategy's `untouched` arrays."""
         self._oversight.end_round()
-        return untouched if self.guard.watching else self._outgoing(weights)
-
-    def _outgoing(self, weights: Weights | None) -> Weights | None:
-        return weights and {name: weights[key] for name, key in self._names.items()}
+        return (
+            untouched if self.guard.watching else weights and self.guard.exchange.outward(weights)
+        )
 
     def _may_be_changes(self, replies: Collection[Reply]) -> bool:
         """Warn until a reply has looked like weights. Only a strategy of one's own can add them."""

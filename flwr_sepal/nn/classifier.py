@@ -1,6 +1,6 @@
 """One view of any image classifier: pixels in 0..1 go in, logits come out."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, Self
 
@@ -8,13 +8,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from flwr_sepal.errors import SetupError
+from flwr_sepal.errors import SetupError, UnsearchableError
 from flwr_sepal.nn.copying import copy_model
-from flwr_sepal.nn.habits import Habits, is_float32, set_trainable
+from flwr_sepal.nn.habits import Habits, is_float32
 from flwr_sepal.nn.images import Examples, Shape
 from flwr_sepal.nn.outputs import Output, log_probabilities  # noqa: F401
 from flwr_sepal.nn.runtime import with_gradients
-from flwr_sepal.nn.weights import Weights
+from flwr_sepal.nn.weights import Weights, is_statistic, parameter_keys
 
 Statistic = float | Sequence[float]
 """A normalization constant: one number, or one for each channel."""
@@ -40,6 +40,14 @@ def channels_last(model: nn.Module, shape: Shape) -> nn.Module:
     return model.train(was_training)
 
 
+class _Fixed(set[str]):
+    """The keys that a model's `state_dict` leaves out, and the hook that does so."""
+
+    def __call__(self, model: nn.Module, state: Weights, prefix: str, metadata: object) -> None:
+        for key in self:
+            state.pop(prefix + key, None)
+
+
 class Classifier(nn.Module):
     """A private, frozen float32 copy of a model, into which a defense loads the weights it studies.
 
@@ -49,6 +57,7 @@ class Classifier(nn.Module):
 
     `is_plain` says that the model itself takes float32 and returns just a column for each class.
     `multi_label` says that each logit stands alone, so that its level matters, not only its rank.
+    `fixed` names the entries that `fix_all_but` has taken out of the state.
     """
 
     mean: Tensor
@@ -68,6 +77,7 @@ class Classifier(nn.Module):
         self.register_buffer("mean", channelwise(mean).clone())
         self.register_buffer("std", channelwise(std).clone())
         self._normalizes = bool((self.mean != 0).any() or (self.std != 1).any())
+        self.fixed = _Fixed()
         self.eval()
         greys = torch.linspace(0, 1, 3).view(3, 1, 1, 1).expand(3, *shape)
         self.habits = Habits.of(self.model, model, (greys - self.mean) / self.std, output)
@@ -93,11 +103,25 @@ class Classifier(nn.Module):
     def require_gradients(self) -> None:
         """Refuse a model that no search can follow back to the pixels."""
         if self.habits.obstacle:
-            raise SetupError(
+            raise UnsearchableError(
                 "a trigger search needs the gradient of the class scores in the pixels, and "
                 f"{self.habits.obstacle}; pass the bare model, in differentiable torch "
                 "operations, or choose a defense that searches for no trigger"
             )
+
+    def fix_all_but(self, keys: Collection[str]) -> Self:
+        """Make every other entry a constant, which `weights`, the model's `state_dict` and
+        `parameter_keys` leave out, and which neither `load` nor training changes."""
+        if isinstance(self.model, torch.jit.ScriptModule):
+            raise SetupError(
+                "only a part of the state is exchanged, and a TorchScript model cannot be split; "
+                "pass the model as it was before scripting"
+            )
+        if not self.fixed:
+            self.model.register_state_dict_post_hook(self.fixed)
+        self.fixed.clear()
+        self.fixed.update(self.weights.keys() - keys)
+        return self
 
     @property
     def weights(self) -> Weights:
@@ -133,7 +157,7 @@ class Classifier(nn.Module):
 
     @contextmanager
     def trainable(self) -> Iterator[Self]:
-        """Unfreeze the model for the length of the block.
+        """Unfreeze the model, apart from what is fixed, for the length of the block.
 
         Only single layers, such as BatchNorm and dropout, enter training mode. The modules around
         them return what they do in evaluation, without auxiliary heads.
@@ -141,7 +165,11 @@ class Classifier(nn.Module):
         try:
             for module in self.train().modules():
                 module.training &= module is not self.model and not list(module.children())
-            set_trainable(self, True)
+            for layer in {key.rpartition(".")[0] for key in filter(is_statistic, self.fixed)}:
+                self.model.get_submodule(layer).eval()
+            state = self.model.state_dict(keep_vars=True)
+            for key in parameter_keys(self.model):
+                state[key].requires_grad_(state[key].is_floating_point())
             with with_gradients():
                 yield self
         finally:

@@ -74,7 +74,7 @@ class Engine:
         self._original, self._device = copy_model(classifier), classifier.device
         self._original.eval().requires_grad_(False)
         weights, gpu = classifier.model.state_dict(), self._device.type == "cuda"
-        self._model_bytes = sum(value.nbytes for value in weights.values())
+        self._model_bytes = sum(value.nbytes for value in classifier.parameters())
         self._made, self._next_check = 0, 0
         with seeded("engine"):
             self._image_bytes = _bytes_kept(self._original)

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from flwr_sepal.nn.copying import replace_layer
+
 
 class _Convolve(torch.autograd.Function):
     @staticmethod
@@ -45,11 +47,11 @@ class FirstLayer(nn.Conv2d):
 
 def quicken(model: nn.Module) -> None:
     """Replace the plain convolutions of images inside a model by quicker ones."""
-    for layer in model.modules():
+    for layer in list(model.modules())[1:]:
         if (
             type(layer) is nn.Conv2d
             and layer.in_channels <= 3
             and (layer.groups, layer.padding_mode) == (1, "zeros")
             and not isinstance(layer.padding, str)
         ):
-            layer.__class__ = FirstLayer
+            replace_layer(model, layer, FirstLayer.of(layer))

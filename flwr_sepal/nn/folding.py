@@ -61,7 +61,8 @@ class Folded:
     """A classifier's architecture for frozen passes, which takes its weights with each call.
 
     Its own weights are NaN. So a model that reaches a tensor or a merged layer by some other way
-    than its name gives NaN, rather than the plausible answers of other weights.
+    than its name gives NaN, rather than the plausible answers of other weights. It keeps those that
+    are fixed, except in the layers that it merges.
     """
 
     def __init__(self, classifier: Classifier) -> None:
@@ -71,6 +72,13 @@ class Folded:
         self._epsilons = {norm: model.get_submodule(norm).eps for norm in self.pairs.values()}
         self._dtypes = {key: value.dtype for key, value in model.state_dict().items()}
         tensors = dict(chain(model.named_parameters(), model.named_buffers()))
+        paired = {*self.pairs, *self.pairs.values()}
+        self._fixed = {
+            key: tensors[key].detach().clone()
+            for key in classifier.fixed
+            if key.rpartition(".")[0] in paired
+        }
+        self._shell.fixed.difference_update(self._fixed)
         for conv, norm in self.pairs.items():
             bias = torch.zeros_like(tensors[f"{norm}.running_mean"])
             model.get_submodule(conv).bias = nn.Parameter(bias, requires_grad=False)
@@ -88,6 +96,7 @@ class Folded:
     def fold(self, weights: Weights) -> Weights:
         """Turn the classifier's weights into those that a call takes."""
         weights = {key: weights[key].to(self._device, dtype) for key, dtype in self._dtypes.items()}
+        weights |= self._fixed
         for conv, norm in self.pairs.items():
             weights[f"{conv}.weight"], weights[f"{conv}.bias"] = fuse_conv_bn_weights(
                 weights[f"{conv}.weight"],

@@ -32,7 +32,10 @@ def _model_problems(model: object, shape: Shape, mean: Statistic, std: Statistic
         yield "model must be an instance of torch.nn.Module; pass Net() rather than Net"
     sides = list(shape) if isinstance(shape, Sequence) else []
     if len(sides) != 3 or not all(isinstance(side, int) and side > 0 for side in sides):
-        yield f"input_shape={shape!r} must be (channels, height, width), such as (1, 28, 28)"
+        yield (
+            f"input_shape={shape!r} must be (channels, height, width), such as (1, 28, 28); "
+            "leave it out if the model takes no images"
+        )
     elif not {len(channelwise(mean)), len(channelwise(std))} <= {1, sides[0]}:
         yield f"mean and std must each be one number, or one for each of the {sides[0]} channels"
     if not ((channelwise(std) > 0).all() and channelwise(mean).isfinite().all()):

@@ -7,7 +7,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from flwr_sepal.errors import SetupError
+from flwr_sepal.errors import SetupError, UnsearchableError
 from flwr_sepal.nn.tracing import Place, tensors_in
 
 Output = Callable[[Any], Tensor]
@@ -95,7 +95,8 @@ def _class_scores(outputs: Any, count: int) -> tuple[Place, Tensor]:
         return heads[0], rows[heads[0]]
     shapes = ", ".join(str(list(each.shape)) for each in found.values()) or "no tensor"
     fault = "it is unclear which holds the class scores" if rows else "no column for each class"
-    raise SetupError(f"for {count} images the model returns {shapes}: {fault}; {_REMEDY}")
+    error = SetupError if rows else UnsearchableError
+    raise error(f"for {count} images the model returns {shapes}: {fault}; {_REMEDY}")
 
 
 def _weights_behind(tensor: Tensor) -> set[Any]:

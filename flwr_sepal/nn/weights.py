@@ -18,7 +18,8 @@ def snapshot(model: nn.Module) -> Weights:
 
 def parameter_keys(model: nn.Module) -> list[str]:
     """Name the trainable entries, which leaves out BatchNorm statistics and counters."""
-    return [key for key, _ in model.named_parameters(remove_duplicate=False)]
+    state = model.state_dict(keep_vars=True)
+    return [key for key, _ in model.named_parameters(remove_duplicate=False) if key in state]
 
 
 def flatten(weights: Weights, keys: Iterable[str]) -> Tensor:
@@ -72,3 +73,8 @@ def is_variance(key: str) -> bool:
 def is_statistic(key: str) -> bool:
     """Tell whether an entry is a normalization layer's running mean or variance."""
     return key.endswith("running_mean") or is_variance(key)
+
+
+def is_counter(key: str) -> bool:
+    """Tell whether an entry is a normalization layer's count of batches."""
+    return key.endswith("num_batches_tracked")
