@@ -1,6 +1,7 @@
 """Run one experiment."""
 
 import time
+from contextlib import closing
 from logging import INFO
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from flwr.serverapp import Grid, ServerApp
 from safetensors.torch import save
 
 from client_app.catalog import CATALOG
-from flwr_sepal import RunError
+from flwr_sepal import Defended, RunError, SetupError
 from flwr_sepal.lab import (
     SCORED_ROUNDS,
     Board,
@@ -28,6 +29,7 @@ from flwr_sepal.lab import (
     claim_folder,
     evenly_spaced,
     fingerprints,
+    lasting_ids,
     progress_line,
     refuse_changed_inputs,
     refuse_changes,
@@ -56,7 +58,9 @@ def main(grid: Grid, context: Context) -> None:
         RunFolder.claim(str(folder.path), asked.resume)  # another run may have come meanwhile
         refuse_changes(folder, settings.portable())
         log(INFO, "Sepal writes this run to %s", folder.path)
-        Run(Task(settings), roster, folder).complete()
+        run = Run(Task(settings), roster, folder)
+        with closing(run.strategy):
+            run.complete()
 
 
 class Run:
@@ -71,9 +75,7 @@ class Run:
         saved, model = self.checkpoint.load(), task.initial_model()
         if saved:
             refuse_changed_inputs(task, self.fingerprints, saved)
-        # Clients know the seed, so only a simulation may derive the defense's secret from it.
-        secret = str(derive_seed(self.settings.seed, "secret")) if roster.simulated else None
-        self.strategy = build_strategy(task, saved["secret"] if saved else secret, CATALOG)
+        self.strategy = self._strategy(task, saved)
         self.campaign = Campaign.of(task, CATALOG)
         self.harness = Harness(roster, self.campaign, task.dataset.layout)
         self.scorer = Classifier(model, task.dataset.shape).to(default_device())
@@ -81,6 +83,7 @@ class Run:
         self.exhibitor = Exhibitor(task, self.campaign, self.scorer)
         if saved:
             self._restore(saved)
+        self.weights = self.strategy.latest_weights or self.weights
         folder.begin(self.settings.portable(), self.done)
         for row in folder.rounds():
             self.harness.end_round(row)
@@ -109,6 +112,17 @@ class Run:
         summary = summarize(self.folder.rounds()) | runtime | origin
         self.folder.finish(save(self.weights, self.folder.metadata), summary)
 
+    def _strategy(self, task: Task, saved: dict[str, Any] | None) -> Defended:
+        settings, roster = self.settings, self.roster
+        secret = saved.get("secret") if saved else None
+        # Clients know the seed, so only a simulation's own secret may be derived from it.
+        if roster.simulated and not (secret or settings.folder):
+            secret = str(derive_seed(settings.seed, "secret"))
+        if not roster.simulated:
+            roster.lasting_ids = lasting_ids(settings, self.folder)
+        names = {roster.lasting_ids.get(node, node): name for node, name in settings.names.items()}
+        return build_strategy(task, secret, CATALOG, settings.folder, names)
+
     def _play(self, number: int) -> dict[str, Any]:
         settings, harness, strategy = self.settings, self.harness, self.strategy
         started = time.perf_counter()
@@ -124,7 +138,7 @@ class Run:
         if arrays := strategy.aggregate_train(number, replies)[0]:
             self.weights = to_weights(arrays)
         assert strategy.record is not None
-        row = strategy.record.to_json(self.folder.add_trigger)
+        row = strategy.record.to_json(self.folder.add_trigger) | {"round": number}
         for verdict in row["verdicts"]:
             verdict["role"] = harness.role(verdict["node"])
         row["client_seconds"] = harness.client_seconds
@@ -136,17 +150,21 @@ class Run:
         return row | score(self.scorer.load(self.weights), examples, self.campaign.backdoors)
 
     def _state(self) -> dict[str, Any]:
+        """With `folder`, the defense's memory and the model are there."""
         return {
             "round": self.done,
             **self.fingerprints,
-            **self.strategy.guard.state(),
+            **({} if self.settings.folder else self.strategy.guard.state()),
             "attention": (self.exhibitor.effect, self.exhibitor.attention),
             "triggers": [snapshot(backdoor.trigger) for backdoor in self.campaign.backdoors],
         }
 
     def _restore(self, saved: dict[str, Any]) -> None:
-        self.done, self.weights = saved["round"], saved["model"]
-        self.strategy.guard.restore(saved)
+        self.done = saved["round"]
+        if not self.settings.folder:
+            self.strategy.guard.restore(saved)
+        elif not self.strategy.latest_weights:
+            raise SetupError(f"{self.settings.folder} has lost this run's model; restore it")
         self.exhibitor.effect, self.exhibitor.attention = saved.get("attention", (-1.0, ""))
         for backdoor, weights in zip(self.campaign.backdoors, saved["triggers"], strict=True):
             backdoor.trigger.load_state_dict(weights)

@@ -76,6 +76,8 @@ class Harness(ExchangeGrid):
         self, messages: Iterable[Message], *, timeout: float | None = None
     ) -> list[Message]:
         outgoing = {self._members[m.metadata.dst_node_id]: m for m in messages}
+        if not outgoing:  # every sampled node is banned
+            return []
         share = sum(self.role(member.name) == "attacker" for member in outgoing) / len(outgoing)
         dropped = {m for m in outgoing if self.settings.defense == "oracle" and m.rank is not None}
         # A dropped attacker need not train at all, unless its trigger learns from doing so.

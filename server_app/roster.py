@@ -22,7 +22,8 @@ _POLL_SECONDS = 0.5
 
 @dataclass(frozen=True)
 class Member:
-    """A node. `name` is its lasting identity: its partition in simulation, its node id otherwise.
+    """A node. `name` is its lasting identity: its partition in simulation, its node id otherwise,
+    or the id that the same named site had before.
 
     `rank` numbers the malicious nodes, and is None for an honest one.
     """
@@ -42,6 +43,7 @@ class Roster:
         self.grid = forgiving(grid)
         self.settings = settings
         self.simulated = isinstance(grid, InMemoryGrid | LocalGrid)
+        self.lasting_ids: dict[int, int] = {}
         self._claims: dict[int, dict[str, Any]] = {}
         self.settings = self._fit_simulation() if self.simulated else self._fit_deployment()
 
@@ -58,7 +60,8 @@ class Roster:
             names = {node: self._claims[node]["partition-id"] for node in nodes}
             attackers = Task(self.settings).malicious_partitions()
         else:
-            names, attackers = {node: node for node in nodes}, self._volunteers()
+            names = {node: self.lasting_ids.get(node, node) for node in nodes}
+            attackers = [self.lasting_ids.get(node, node) for node in self._volunteers()]
         ranks = {name: rank for rank, name in enumerate(attackers) if self.settings.malicious}
         members = [Member(node, name, ranks.get(name)) for node, name in names.items()]
         return sorted(members, key=lambda member: member.name)

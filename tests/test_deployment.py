@@ -172,6 +172,7 @@ def test_a_federation_over_tls_behind_the_proxy(hosts, tiny_data, tmp_path):
     assert sorted(verdict["role"] for verdict in row["verdicts"]) == ["attacker", "honest"]
     assert all("surrogate-accuracy" in verdict["evidence"] for verdict in row["verdicts"])
     assert all(verdict["node"] > 1 for verdict in row["verdicts"])
+    assert sorted(row["names"].values()) == ["attacker", "clinic"]
 
 
 @pytest.mark.parametrize(
@@ -206,5 +207,5 @@ def test_the_server_fails_when_its_run_does(hosts, tiny_data, tmp_path):
     hosts.environment["SEPAL_SETTINGS"] = pairs(tiny_settings(tiny_data, per_round=1, timeout=1))
     log, status = hosts.output("server", "-m", "services.server")
     assert status == 1
-    assert "left out broken.pub" in log
+    assert "left out broken:" in log
     assert "only 0 of 2 nodes connected in 1 s" in log.partition("Sepal failed")[2]

@@ -20,24 +20,27 @@ _DEFAULTS = {"timeout": 600.0, "data-dir": "/sepal/data"}
 
 def main() -> None:
     replicas = {role: _count(f"SEPAL_{role.upper()}") for role in ("honest", "malicious")}
-    keys = {path.name: path.read_bytes() for path in sorted(Path("sites").glob("*.pub"))}
+    keys = {path.stem: path.read_bytes() for path in sorted(Path("sites").glob("*.pub"))}
     settings = _settings(sum(replicas.values()) + len(keys), replicas["malicious"])
-    keys |= collect(replicas, settings.timeout)
+    local = collect(replicas, settings.timeout)
+    if taken := sorted(keys.keys() & local.keys()):
+        raise SetupError(f"{taken[0]}.pub has the name of one of this host's nodes; rename it")
+    keys |= local
     with Supervisor() as supervisor:
-        link, admitted = SuperLink(supervisor, supervisor.scratch()), 0
+        link, admitted = SuperLink(supervisor, supervisor.scratch()), {}
         for name, key in keys.items():
             try:
-                print(f"Sepal admitted {name} as node {link.register(key)}")
-                admitted += 1
+                admitted[node := link.register(key)] = name
+                print(f"Sepal admitted {name} as node {node}")
             except RunError as error:
                 print(f"Sepal left out {name}: {error}")
-        if admitted < settings.sampled:
+        if len(admitted) < settings.sampled:
             raise RunError(
-                f"only {admitted} of {settings.nodes} nodes showed a valid key in "
+                f"only {len(admitted)} of {settings.nodes} nodes showed a valid key in "
                 f"{settings.timeout:g} s; see their logs, lower per-round, or raise timeout"
             )
         Path(tempfile.gettempdir(), "admitted").touch()  # for the health check
-        link.run(settings)
+        link.run(settings.model_copy(update={"names": admitted}))
     print(f"Sepal finished {os.path.relpath(settings.out)}")
 
 
@@ -53,8 +56,11 @@ def _settings(nodes: int, malicious: int) -> Settings:
     values |= {"clients": nodes, "attackers": malicious}
     settings, runs = check(values).fitted(), Path("runs").resolve()
     out = claim_folder(settings.out, settings.resume).path
-    if runs not in out.parents:
-        raise SetupError(f"out={out} would not reach the host; name a folder under runs/")
+    for key, path in (("out", out), ("folder", Path(settings.folder or out))):
+        if runs not in path.parents:
+            raise SetupError(f"{key}={path} would not reach the host; name a folder under runs/")
+    if settings.names:
+        raise SetupError("names cannot be set here; each site has the name of its .pub file")
     if not os.access(runs, os.W_OK):
         raise SetupError(
             f"user {os.getuid()} cannot write to the results folder; "

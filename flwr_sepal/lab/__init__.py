@@ -15,7 +15,12 @@ if TYPE_CHECKING:
     from flwr_sepal.lab.preflight import check
     from flwr_sepal.lab.provenance import Provenance
     from flwr_sepal.lab.registry import Catalog, Entry, NameTable
-    from flwr_sepal.lab.resuming import claim_folder, fingerprints, refuse_changed_inputs
+    from flwr_sepal.lab.resuming import (
+        claim_folder,
+        fingerprints,
+        lasting_ids,
+        refuse_changed_inputs,
+    )
     from flwr_sepal.lab.settings import Settings
     from flwr_sepal.lab.stored_settings import refuse_changes, with_stored_options
     from flwr_sepal.lab.strategy import build_strategy
@@ -36,7 +41,7 @@ __all__, __getattr__ = exports(
         "lab.preflight": "check",
         "lab.provenance": "Provenance",
         "lab.registry": "Catalog Entry NameTable",
-        "lab.resuming": "claim_folder fingerprints refuse_changed_inputs",
+        "lab.resuming": "claim_folder fingerprints lasting_ids refuse_changed_inputs",
         "lab.settings": "Settings",
         "lab.stored_settings": "refuse_changes with_stored_options",
         "lab.strategy": "build_strategy",

@@ -70,13 +70,13 @@ def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]
 def anchor_paths(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     """Make the paths among settings absolute, since the app runs in another directory."""
     anchored = dict(values)
-    for key in ("dataset", "data-dir", "initial-model", "out"):
+    for key in ("dataset", "data-dir", "initial-model", "folder", "out"):
         if isinstance(text := values.get(key), str) and text:
             path = folder / Path(text).expanduser()
             like_path = path.exists() or path.suffix or len(Path(text).parts) > 1
             if key != "dataset" or (text not in DATASETS and like_path):
                 anchored[key] = str(path.resolve())
-    for key in ("model", *PLUG_INS):
+    for key in ("model", "on-alert", *PLUG_INS):
         if isinstance(text := values.get(key), str) and ":" in text:
             anchored[key] = str(Factory.parse(text, folder, key))
     return anchored

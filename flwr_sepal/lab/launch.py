@@ -27,7 +27,8 @@ from flwr_sepal.store.folder import Row, RunFolder, progress_line
 _POLL_SECONDS = 0.3
 _START_POLLS = 400
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
-_OUR_WARNING = re.compile(r"WARNING\s*:\s*(Sepal.*)\n")
+# Not the alerts about unnamed nodes, which the progress lines count.
+_OUR_WARNING = re.compile(r"WARNING\s*:\s*(Sepal(?!, round \d+: node ).*)\n")
 
 
 def isolated_environment(home: Path) -> dict[str, str]:

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator, Mapping
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 from flwr_sepal.data.partition import SMALLEST_SHARE
-from flwr_sepal.errors import Problems, gathered
+from flwr_sepal.errors import Problems, SetupError, gathered
 from flwr_sepal.lab.campaign import SHOT_LEAD, Campaign, trigger_design, trigger_options
 from flwr_sepal.lab.config_files import merge
 from flwr_sepal.lab.registry import Catalog
@@ -15,6 +16,7 @@ from flwr_sepal.lab.stored_settings import refuse_changes
 from flwr_sepal.lab.strategy import build_strategy
 from flwr_sepal.lab.task import Task
 from flwr_sepal.models import check_name
+from flwr_sepal.store.audit import AuditFolder
 from flwr_sepal.store.checkpoint import Checkpoint
 
 
@@ -41,6 +43,9 @@ def check(
             options["trigger_options"] = trigger_options(settings, catalog).model_dump(mode="json")
         if settings.tensorboard and not find_spec("tensorboard"):
             problems.append("tensorboard=true needs that package; run: pip install tensorboard")
+        if settings.folder:
+            with problems.catch():
+                _check_folder(settings)
         problems += [text for keys, text in _conflicts(settings) if not faults.keys() & keys]
         if with_data and "dataset" not in faults:
             _check_data(Task(settings), catalog, problems)
@@ -59,6 +64,13 @@ def check_run(values: Mapping[str, Any]) -> Settings:
         task = Task(settings)
         refuse_changed_inputs(task, fingerprints(task, Catalog.installed()), saved)
     return settings
+
+
+def _check_folder(settings: Settings) -> None:
+    folder, out = (Path(each).expanduser().resolve() for each in (settings.folder, settings.out))
+    if settings.out and folder == out:
+        raise SetupError("folder outlasts the run in out, and cannot be the same; choose another")
+    AuditFolder(folder).refuse_other_uses()
 
 
 def _conflicts(settings: Settings) -> Iterator[tuple[set[str], str]]:

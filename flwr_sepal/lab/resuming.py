@@ -1,4 +1,4 @@
-"""Refuse a resume that would not continue the stored run."""
+"""Tie a run to what is stored, and refuse a resume that would not continue it."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -7,7 +7,9 @@ from typing import Any
 from flwr_sepal.errors import SetupError, gathered
 from flwr_sepal.factories import Factory
 from flwr_sepal.lab.registry import Catalog
+from flwr_sepal.lab.settings import Settings
 from flwr_sepal.lab.task import Task
+from flwr_sepal.store.audit import AuditFolder
 from flwr_sepal.store.code_key import code_key
 from flwr_sepal.store.data_key import data_key
 from flwr_sepal.store.folder import RunFolder
@@ -26,6 +28,16 @@ def claim_folder(out: str, resume: bool) -> RunFolder:
             "; check the name, or start the run with all its settings and without resume"
         )
     return folder
+
+
+def lasting_ids(settings: Settings, run: RunFolder) -> dict[int, int]:
+    """Map each named node's id to the one under which its name is stored, since a SuperLink
+    without a database gives out new ids at every start."""
+    rows = run.rounds()
+    if settings.folder:
+        rows += [event for _, event in AuditFolder(Path(settings.folder).expanduser()).events()]
+    stored = {name: int(node) for row in rows for node, name in row.get("names", {}).items()}
+    return {node: stored.get(name, node) for node, name in settings.names.items()}
 
 
 def fingerprints(task: Task, catalog: Catalog) -> dict[str, Any]:

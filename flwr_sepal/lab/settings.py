@@ -24,9 +24,8 @@ SIMULATED_CLIENTS = 10
 
 Auto = Literal["auto"]
 # Flower's run config has no tables of free keys, so these travel as one line of YAML.
-Table = Annotated[
-    dict[str, Any], BeforeValidator(lambda v: parse_yaml(v or "{}") if isinstance(v, str) else v)
-]
+_FROM_YAML = BeforeValidator(lambda v: parse_yaml(v or "{}") if isinstance(v, str) else v)
+Table = Annotated[dict[str, Any], _FROM_YAML]
 
 
 class Settings(Options):
@@ -114,6 +113,16 @@ class Settings(Options):
     align_weight: NonNegativeFloat = 1.0
     """Lambda in SuDA's client objective."""
 
+    mode: Literal["enforce", "watch"] = "enforce"
+    """In [watch mode](operating.md) the defense judges and reports, and changes nothing."""
+    folder: str = ""
+    """Keeps the defense's memory, the audit log and the latest model from one run to the next.
+    A run starts from that model, if there is one."""
+    names: Annotated[dict[int, str], _FROM_YAML] = {}
+    """Sites' names by node id, or in simulation by partition. Nodes can read this setting."""
+    on_alert: str = ""
+    """`FILE.py:function`, which is called with each alert."""
+
     progress_size: PositiveInt = 2000
     """Test images that score the early rounds. The last five rounds use them all."""
     threads: PositiveInt = 1
@@ -178,5 +187,5 @@ class Settings(Options):
 
     def portable(self) -> dict[str, Any]:
         """Return the settings that decide the result, without this machine's folders."""
-        local = {"out", "data_dir", "timeout", "resume", "tensorboard"}
+        local = {"out", "data_dir", "timeout", "resume", "tensorboard", "names", "on_alert"}
         return self.model_dump(mode="json", exclude=local)

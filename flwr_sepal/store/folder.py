@@ -189,6 +189,11 @@ class RunFolder:
         return summary
 
 
+def _left_out(row: Row, verdict: Row) -> bool:
+    watched = row.get("mode") == "watch" and verdict["kind"] not in ("malformed", "absent")
+    return not (verdict["accepted"] or watched)
+
+
 def summarize(rows: Sequence[Row]) -> dict[str, Any]:
     """Reduce a run's rounds to its headline numbers.
 
@@ -196,8 +201,8 @@ def summarize(rows: Sequence[Row]) -> dict[str, Any]:
     """
 
     def rejected(role: str) -> float:
-        verdicts = [v for row in rows for v in row["verdicts"] if v["role"] == role]
-        return 100 * sum(not v["accepted"] for v in verdicts) / max(1, len(verdicts))
+        out = [_left_out(row, v) for row in rows for v in row["verdicts"] if v["role"] == role]
+        return 100 * sum(out) / max(1, len(out))
 
     return {
         **{name: statistics.fmean(row[name] for row in rows[-SCORED_ROUNDS:]) for name in SCORES},
@@ -217,8 +222,9 @@ def progress_line(row: Row, rounds: int) -> str:
         kept_out = [not v["accepted"] for v in row["verdicts"] if v["role"] == role]
         return f"{sum(kept_out)}/{len(kept_out)}"
 
+    verb = "would reject" if row.get("mode") == "watch" else "rejected"
     return (
         f"round {row['round']:>{len(str(rounds))}}/{rounds}  MA {row['main_accuracy']:5.1f}  "
         f"ASR {row['attack_success_rate']:5.1f}  ACC {row['total_accuracy']:5.1f}  "
-        f"rejected {rejected('attacker')} attackers, {rejected('honest')} honest"
+        f"{verb} {rejected('attacker')} attackers, {rejected('honest')} honest"
     )
