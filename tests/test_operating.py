@@ -8,7 +8,7 @@ from contextlib import closing
 import pytest
 import torch
 from flwr.common import ndarrays_to_parameters
-from helpers import Vector, content, play_round
+from helpers import Vector, content, nudged, play_round
 from pydantic import PrivateAttr
 from test_inner_strategies import (
     EVERY,
@@ -151,6 +151,17 @@ def test_watching_leaves_the_sampling_alone_and_reports_nothing_as_removed(api, 
         "node 3 would be excluded: pushed again",
         "the global model has a backdoor",
     ]
+
+
+def test_watching_leaves_even_the_dtypes_of_batchnorm_as_flower_makes_them():
+    model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.BatchNorm1d(4), torch.nn.Linear(4, 2))
+    replies = {node: content(nudged(model), 10 * node) for node in (1, 2, 3)}
+    options = {"model": model, "input_shape": (1, 2, 2), "defense": BoundedDefense()}
+    results = []
+    for strategy in (new("FedAvg")(), Defended(new("FedAvg")(), mode="watch", **options)):
+        first = play_round(strategy, model.state_dict(), replies)
+        results.append(dict(play_round(strategy, first, replies, 2)))
+    torch.testing.assert_close(*results, rtol=0, atol=0)
 
 
 @APIS

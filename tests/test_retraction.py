@@ -72,6 +72,20 @@ def test_a_retraction_is_as_if_never_sent_and_can_be_given_back(
     assert server.play(3).equals(twin(rounds + 9, 0))
 
 
+@given(budget=BUDGETS)
+def test_what_was_taken_in_place_of_a_retraction_is_given_back(budget):
+    server, taken = Server(budget=budget), torch.randn(SIZE)
+    account = server.account
+    for _ in range(2):
+        before = server.play(2).play(settle=False).model["w"]
+        server.model = account.retract_as(server.model, account.lots([2]), taken)
+        assert torch.allclose(server.model["w"], before - taken, atol=1e-5)
+        server.settle()
+    server.model = account.give_back(server.play(4).model, account.lots([2]))
+    assert server.equals(Server().play(10))
+    assert account.give_back(server.model, account.lots([2])) is server.model
+
+
 def test_updates_from_a_round_on():
     server = Server(0.9).play(6)
     effect = server.account.effect(server.account.lots([0], since=4))
@@ -100,10 +114,11 @@ def test_a_refused_round_leaves_no_trace():
     account = server.account
     before = account.effect(account.lots())
     server.play(settle=False)
-    account.retract(server.model, account.lots([1]))
+    account.retract_as(server.model, account.lots([1]), torch.ones(SIZE))
     account.revert()
     assert account.effect(account.lots()).equal(before)
     assert account.settle() is None
+    assert account.give_back(server.model, account.lots()) is server.model
 
 
 RESNET_18 = 11_689_512

@@ -6,6 +6,7 @@ from pathlib import Path
 from flwr_sepal.defense import Defense
 from flwr_sepal.defense.records import RoundRecord
 from flwr_sepal.defense.rounds import Guard
+from flwr_sepal.flower.fitting import exported
 from flwr_sepal.flower.oversight import Oversight
 from flwr_sepal.nn.weights import Weights
 
@@ -27,8 +28,7 @@ class Controls:
     def latest_weights(self) -> Weights | None:
         """The latest global model's state dict, from `folder` after a restart, or None."""
         saved = self._oversight.memory and self._oversight.memory.saved
-        weights = saved["model"] if saved else self.guard.books.model
-        return weights and {key: value.clone() for key, value in weights.items()}
+        return exported(saved or self.guard.state())
 
     def ban(self, node: int | str) -> None:
         """Keep a node, given by its id or name, out of training, and retract its updates."""

@@ -95,7 +95,7 @@ class Lot:
 
 
 class Account:
-    """A defense uses `lots`, `effect`, `retract` and `give_back`; the round does the rest.
+    """A defense uses `lots`, `effect`, `retract`, `retract_as` and `give_back`; the round the rest.
 
     Parameters
     ----------
@@ -113,12 +113,14 @@ class Account:
         self._size = sum(value.numel() for value in like.values())
         self._lots: list[Lot] = []
         self._steps: dict[int, tuple[float, Tensor | float]] = {}  # decay and gain, by number
+        self._beyond: dict[int, _Packed] = {}  # what was taken beyond a node's retracted lots
         self._decay = 0.0
         self._mark()
 
     @property
     def bytes(self) -> int:
-        return self._gain_bytes + sum(lot.bytes for lot in self._lots)
+        beyond = sum(each.values.nbytes for each in self._beyond.values())
+        return self._gain_bytes + beyond + sum(lot.bytes for lot in self._lots)
 
     def lots(self, nodes: Collection[int] | None = None, since: int = 0) -> list[Lot]:
         """List the nodes' lots from a round on, oldest first, retracted ones included.
@@ -138,9 +140,27 @@ class Account:
             raise ValueError(f"part={part} must be between 0 and 1")
         return self._keep(weights, {lot: lot.kept * (1 - part) for lot in lots})
 
+    def retract_as(self, weights: Weights, lots: Sequence[Lot], taken: Tensor) -> Weights:
+        """Retract one node's lots, but subtract `taken` from `weights` in place of their effect."""
+        (node,) = {lot.node for lot in lots}
+        beyond = taken - self.effect(lots)
+        weights = self._add(self.retract(weights, lots), -beyond)
+        if node in self._beyond:
+            self._beyond[node].add_to(beyond, 1)
+        self._beyond[node] = _Packed.of(beyond)
+        return weights
+
     def give_back(self, weights: Weights, lots: Iterable[Lot]) -> Weights:
-        """Return `weights` with the lots as they would stand had they never been retracted."""
-        return self._keep(weights, dict.fromkeys(lots, 1.0))
+        """Return `weights` with the lots as they would stand had they never been retracted.
+
+        Whatever `retract_as` took beyond their nodes' lots comes back whole.
+        """
+        whole = dict.fromkeys(lots, 1.0)
+        weights = self._keep(weights, whole)
+        for node in sorted({lot.node for lot in whole} & self._beyond.keys()):
+            beyond = self._beyond.pop(node)
+            weights = self._add(weights, beyond.values.float() * beyond.scale)
+        return weights
 
     def book(self, number: int, changes: Iterable[tuple[int, Tensor, float]], step: Step) -> None:
         """Follow one step of the model, and enter the updates that it was made of.
@@ -177,14 +197,17 @@ class Account:
         """Take back what was retracted or given back in this round."""
         for lot in self._lots:
             lot.kept = self._marked.get(lot, 1.0)
+        self._beyond = dict(self._marked_beyond)
 
     def state(self) -> dict[str, Any]:
         """Return what a checkpoint keeps, between rounds. No tensor is ever written to."""
-        return {"lots": list(map(replace, self._lots)), "steps": dict(self._steps)}
+        lots = list(map(replace, self._lots))
+        return {"lots": lots, "steps": dict(self._steps), "beyond": dict(self._beyond)}
 
     def restore(self, state: Mapping[str, Any]) -> None:
         """Take back a `state` whose dataclasses have become dicts."""
         self._lots, self._steps = [Lot(**fields) for fields in state["lots"]], dict(state["steps"])
+        self._beyond = {node: _Packed(*each) for node, each in state["beyond"].items()}
         for lot in self._lots:
             lot.flowing = lot.flowing and _Packed(*lot.flowing)
             lot.settled = lot.settled and _Packed(*lot.settled)
@@ -200,7 +223,7 @@ class Account:
 
     def _mark(self) -> None:
         self._marked = {lot: lot.kept for lot in self._lots}
-        self._marked_steps = dict(self._steps)
+        self._marked_steps, self._marked_beyond = dict(self._steps), dict(self._beyond)
 
     def _replay(self, parts: Mapping[Lot, float]) -> tuple[Tensor, Tensor]:
         """Return what these parts of lots add to the model now, and to the momentum."""
@@ -230,10 +253,12 @@ class Account:
         moved = {lot: part - lot.kept for lot, part in kept.items()}
         if not any(moved.values()):
             return weights
-        parameters = flatten(weights, self.keys) + self._replay(moved)[0]
         for lot, part in kept.items():
             lot.kept = part
-        return unflatten(parameters, weights, self.keys)
+        return self._add(weights, self._replay(moved)[0])
+
+    def _add(self, weights: Weights, vector: Tensor) -> Weights:
+        return unflatten(flatten(weights, self.keys) + vector, weights, self.keys)
 
     def _fold(self) -> None:
         """Bring the account within its limits. Nodes take turns, by their oldest lot."""
@@ -250,7 +275,9 @@ class Account:
                     self._sum_up([lot for lot in own if lot.is_sum] + singles)
                     self._drop_steps()
         while self._lots and self.bytes > self.budget:
-            self._lots.remove(min(self._lots, key=lambda lot: (lot.last, lot.share)))
+            self._lots.remove(oldest := min(self._lots, key=lambda lot: (lot.last, lot.share)))
+            if not self.lots([oldest.node]):
+                self._beyond.pop(oldest.node, None)
 
     def _overflows(self) -> bool:
         singles, nodes = sum(not lot.is_sum for lot in self._lots), {lot.node for lot in self._lots}
