@@ -11,7 +11,7 @@ from helpers import ROOT, content, nudged, play_round, run
 from made_up_runs import plotted_text
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from flwr_sepal import FLSAD, Defended, SetupError
+from flwr_sepal import FLSAD, Defended, Defense, SetupError
 from flwr_sepal.defense import Verdict
 from flwr_sepal.defense.journal import Journal
 from flwr_sepal.defense.records import RoundRecord
@@ -107,6 +107,23 @@ def test_defended_reports_without_ground_truth(tmp_path):
     ]
     assert "Of 2 nodes, 1 sent a malformed reply, in at" in page.read_text()
     assert "ASR" not in re.sub(r"base64,[^\"]*", "", page.read_text())
+
+
+def test_a_model_that_cannot_be_searched_is_reported_as_not_examined(tmp_path):
+    strategy, model = Defended(FedAvg()), torch.nn.Linear(3, 2)
+    play_round(strategy, snapshot(model), {node: content(nudged(model)) for node in (1, 2)})
+    strategy.write_report(page := tmp_path / "report.html")
+    assert "<h1>The latest model was not examined for a backdoor</h1>" in page.read_text()
+
+
+@pytest.mark.slow
+def test_a_partly_exchanged_model_has_its_features_shown(tmp_path):
+    model = cnn((1, 12, 12), 3)
+    strategy = Defended(FedAvg(), model=model, input_shape=(1, 12, 12), defense=Defense())
+    head = dict(list(snapshot(model).items())[-2:])
+    play_round(strategy, head, {node: content(head) for node in (1, 2)})
+    strategy.write_report(page := tmp_path / "report.html")
+    assert "Features of the latest model" in headings(page)
 
 
 def test_the_journal_is_bounded():
