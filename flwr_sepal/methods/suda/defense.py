@@ -9,7 +9,7 @@ import torch
 from pydantic import PositiveFloat, PositiveInt, PrivateAttr
 from torch import Tensor
 
-from flwr_sepal.defense import Defense, Round, Update, Verdict, Workbench
+from flwr_sepal.defense import Defense, Evidence, Round, Update, Verdict, Workbench
 from flwr_sepal.errors import SetupError
 from flwr_sepal.methods.suda.anomaly import anomaly_index
 from flwr_sepal.methods.suda.masks import MaskTriggers, recover_masks
@@ -136,10 +136,8 @@ class SuDA(Defense):
         """Test one label's trigger against the sizes of all the others."""
         label = int(suspect.labels)
         listed = sizes.index_put((suspect.labels,), suspect.sizes).tolist()
-        index, evidence = (
-            anomaly_index(listed, label),
-            {"trigger-sizes": listed, "threshold": self.threshold},
-        )
+        index = anomaly_index(listed, label)
+        evidence: Evidence = {"trigger-sizes": listed, "threshold": self.threshold}
         if math.isnan(index):
             return Verdict(False, "undecided: trigger sizes are equal or not numbers")
         if index <= self.threshold:
