@@ -372,3 +372,44 @@ def test_a_head_may_go_by_its_own_names():
     assert_mean(result, replies)
     assert list(strategy.latest_weights) == ["weight", "bias"]
     assert strategy.guard.bench.parameter_keys == ["head.weight", "head.bias"]
+
+
+class Awkward(Net):
+    """Its backbone has `weight_norm`, runs under `no_grad`, and keeps its activations."""
+
+    def __init__(self):
+        super().__init__("head")
+        nn.utils.weight_norm(self.conv1)
+
+    def forward(self, images):
+        with torch.no_grad():
+            features = self.conv2(self.conv1(images).relu()).flatten(1)
+        self.latest = self.head(features)
+        return {"logits": self.latest, "features": features}
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize(
+    ("api", "part", "mode"),
+    [("messages", "head", torch.inference_mode), ("older", "whole", torch.no_grad)],
+)
+def test_an_awkward_model_is_searched_while_the_caller_has_gradients_off(api, part, mode):
+    (model := Awkward())(torch.rand(2, *SHAPE))
+    replies = [moved(origin := part_of(model, part))] * 2
+    with mode():
+        result, strategy = play(api, origin, replies, model=model, input_shape=SHAPE)
+    assert type(strategy.defense) is Sepal
+    assert_mean(result, replies, atol=5e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize("wrap", [torch.compile, torch.jit.script])
+def test_a_compiled_or_scripted_model_may_be_partly_exchanged(wrap):
+    replies = [moved(origin := part_of(model := Net("head"), "head"))] * 2
+    options, (images, _) = {"input_shape": SHAPE, "defense": Defense()}, clean()
+    result, strategy = play("messages", origin, replies, model=wrap(model), **options)
+    searched = Engine(strategy.guard.bench.classifier).model(strategy.guard.books.model)
+    model.load_state_dict(result, strict=False)
+    torch.testing.assert_close(searched(images), model.eval()(images))

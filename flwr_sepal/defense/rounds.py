@@ -30,7 +30,7 @@ from flwr_sepal.defense.contributions import Contribution, Handover, Terms
 from flwr_sepal.defense.journal import Journal, Repaired
 from flwr_sepal.defense.records import RoundRecord
 from flwr_sepal.defense.screening import MalformedError, Metrics, Reply, bound_claims
-from flwr_sepal.nn.runtime import seeded
+from flwr_sepal.nn.runtime import seeded, with_gradients
 from flwr_sepal.nn.weights import Weights, conform, is_variance
 from flwr_sepal.store.standings import label
 
@@ -205,7 +205,7 @@ class Guard:
     @contextmanager
     def _stage(self, name: str, number: int) -> Iterator[None]:
         started = time.perf_counter()
-        with seeded(self.secret, name, number):
+        with seeded(self.secret, name, number), with_gradients():
             yield
         self._seconds[name] = self._seconds.get(name, 0.0) + time.perf_counter() - started
 

@@ -16,7 +16,7 @@ from flwr_sepal.defense.screening import Reply, encode
 from flwr_sepal.flower.exchange import Exchange, widen
 from flwr_sepal.nn.batchnorm import estimate_statistics, norm_layers, unestimated_statistics
 from flwr_sepal.nn.listing import longest_listed
-from flwr_sepal.nn.runtime import seeded
+from flwr_sepal.nn.runtime import seeded, with_gradients
 from flwr_sepal.nn.weights import Weights, is_statistic, parameter_keys
 from flwr_sepal.triggers.probes import make_blobs
 
@@ -68,6 +68,7 @@ class FittingGuard(Guard):
         state = self._state or self._model.state_dict()
         return {key: widen(state[key].cpu()) for key in longest_listed(samples, self._model)}
 
+    @with_gradients()
     def meet(self, sent: Weights) -> Weights:
         """Return the model of a round that begins with these global arrays."""
         if not hasattr(self, "exchange") or not self.exchange.fits(sent):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from flwr_sepal.errors import SetupError, UnsearchableError
+from flwr_sepal.errors import UnsearchableError
 from flwr_sepal.nn.copying import copy_model
 from flwr_sepal.nn.habits import Habits, is_float32
 from flwr_sepal.nn.images import Examples, Shape
@@ -90,7 +90,7 @@ class Classifier(nn.Module):
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         twin = memo[id(self)] = object.__new__(type(self))
         vars(twin).update(copy_model(vars(self), memo))
-        return twin
+        return twin._hide_fixed()
 
     @property
     def device(self) -> torch.device:
@@ -112,15 +112,14 @@ class Classifier(nn.Module):
     def fix_all_but(self, keys: Collection[str]) -> Self:
         """Make every other entry a constant, which `weights`, the model's `state_dict` and
         `parameter_keys` leave out, and which neither `load` nor training changes."""
-        if isinstance(self.model, torch.jit.ScriptModule):
-            raise SetupError(
-                "only a part of the state is exchanged, and a TorchScript model cannot be split; "
-                "pass the model as it was before scripting"
-            )
-        if not self.fixed:
-            self.model.register_state_dict_post_hook(self.fixed)
         self.fixed.clear()
         self.fixed.update(self.weights.keys() - keys)
+        return self._hide_fixed()
+
+    def _hide_fixed(self) -> Self:
+        """A copy of a compiled or scripted model comes without its hooks."""
+        if self.fixed and self.fixed not in self.model._state_dict_hooks.values():
+            nn.Module.register_state_dict_post_hook(self.model, self.fixed)
         return self
 
     @property
