@@ -4,11 +4,13 @@ import json
 import random
 import stat
 from contextlib import closing
+from functools import partial
 
 import pytest
 import torch
+from flwr.app import ArrayRecord
 from flwr.common import ndarrays_to_parameters
-from helpers import Vector, content, nudged, play_round
+from helpers import Vector, blocks, content, nudged, play_round
 from pydantic import PrivateAttr
 from test_inner_strategies import (
     EVERY,
@@ -404,6 +406,15 @@ def test_a_defense_that_changes_what_nodes_train_on_cannot_watch():
             defense=defense,
             mode="watch",
         )
+
+
+def test_the_example_in_the_docs(tmp_path):
+    (code,) = blocks("docs/operating.md", "python")
+    code = code.replace("/srv/sepal", str(tmp_path)).replace("(1, 28, 28)", "(1, 2, 2)")
+    names = {"Defended": partial(Defended, defense=Strikes()), "FedAvg": new("FedAvg")}
+    for _ in range(2):
+        exec(code, names | {"ArrayRecord": ArrayRecord, "model": Vector(SIZE), "grid": HONEST})
+    assert status(tmp_path)[1]["round"] == 6
 
 
 def test_the_commands_name_a_wrong_folder_or_site(tmp_path):
