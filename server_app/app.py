@@ -138,7 +138,8 @@ class Run:
         if arrays := strategy.aggregate_train(number, replies)[0]:
             self.weights = to_weights(arrays)
         assert strategy.record is not None
-        row = strategy.record.to_json(self.folder.add_trigger) | {"round": number}
+        row = strategy.record.to_json(self.folder.add_trigger)
+        row["round"] = number  # with `folder`, the record counts the rounds of earlier runs too
         for verdict in row["verdicts"]:
             verdict["role"] = harness.role(verdict["node"])
         row["client_seconds"] = harness.client_seconds

@@ -222,7 +222,9 @@ class Defended(Wrapper, Strategy):
         return Reply(dict(metrics), arrays)
 
     def _rewrite(
-        self, checked: list[tuple[int, Metrics, ArrayRecord | None]], answers: Mapping[int, Message]
+        self,
+        checked: Sequence[tuple[int, Metrics, ArrayRecord | None]],
+        answers: Mapping[int, Message],
     ) -> list[Message]:
         """Make replies of checked records, and add the errors, which a strategy may count."""
         nodes = {node for node, *_ in checked}

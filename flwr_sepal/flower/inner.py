@@ -91,7 +91,8 @@ def refuse_outer_privacy(defended: object) -> None:
 
 def _private_kinds(base: type, private: bool = False) -> set[type]:
     private = private or base.__name__.startswith(_PRIVATE)
-    below = (_private_kinds(kind, private) for kind in base.__subclasses__())
+    subclasses: list[type] = base.__subclasses__()
+    below = (_private_kinds(kind, private) for kind in subclasses)
     return ({base} if private else set()).union(*below)
 
 

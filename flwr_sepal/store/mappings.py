@@ -27,7 +27,7 @@ class _Loader(yaml.SafeLoader):
 
     _values = _characters = _depth = 0
 
-    def compose_node(self, parent: yaml.Node | None, index: int) -> yaml.Node | None:
+    def compose_node(self, parent: yaml.Node | None, index: yaml.Node | int | None) -> yaml.Node:
         alias = self.check_event(yaml.AliasEvent)
         self._count(1, 0, self._depth)
         self._depth += 1
