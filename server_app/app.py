@@ -164,6 +164,7 @@ class Run:
         self.done = saved["round"]
         if not self.settings.folder:
             self.strategy.guard.restore(saved)
+            self.weights = saved["model"]
         elif not self.strategy.latest_weights:
             raise SetupError(f"{self.settings.folder} has lost this run's model; restore it")
         self.exhibitor.effect, self.exhibitor.attention = saved.get("attention", (-1.0, ""))

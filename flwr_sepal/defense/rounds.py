@@ -213,8 +213,8 @@ class Guard:
         """Return the round with its updates as they count, and a verdict on each that was sent."""
         if not isinstance(self.defense, BoundedDefense):
             claims = bound_claims([update.examples for update in round.updates], self._claim_limit)
-            updates = [replace(u, examples=n) for u, n in zip(round.updates, claims, strict=True)]
-            round = replace(round, updates=updates)
+            counted = [replace(u, examples=n) for u, n in zip(round.updates, claims, strict=True)]
+            round = replace(round, updates=counted)
             return round, self._judge(round)
         with self._stage("bound", round.number):
             bounds = Bounds(self.defense, round, self._claim_limit)
