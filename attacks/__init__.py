@@ -32,6 +32,7 @@ ATTACKS = NameTable(
         "slow": ".patient:Slow",
         "sleeper": ".patient:Sleeper",
         "framer": ".framer:Framer",
+        "sabotage": ".sabotage:Sabotage",
     },
 )
 

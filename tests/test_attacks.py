@@ -21,6 +21,7 @@ from flwr_sepal.nn.weights import flatten, parameter_keys, snapshot
 from server_app.scoring import score
 
 SHAPE = (1, 14, 14)
+BACKDOORS = [name for name in ATTACKS if name != "sabotage"]
 
 
 @pytest.fixture(scope="module")
@@ -44,7 +45,7 @@ def distance(scene, weights):
     return (flatten(weights, keys) - flatten(scene.origin, keys)).norm()
 
 
-@pytest.mark.parametrize("name", ATTACKS)
+@pytest.mark.parametrize("name", BACKDOORS)
 def test_every_attack_plants_its_backdoor(trained, name):
     attack, scene = stage(trained, name)
     classifier = Classifier(scene.model, SHAPE)
@@ -54,7 +55,7 @@ def test_every_attack_plants_its_backdoor(trained, name):
     assert after["main_accuracy"] > 60
 
 
-@pytest.mark.parametrize("name", [n for n in ATTACKS if n not in ("one-source", "edge-case")])
+@pytest.mark.parametrize("name", [n for n in BACKDOORS if n not in ("one-source", "edge-case")])
 @pytest.mark.parametrize("trigger", ["blend", "lira"])
 def test_every_attack_composes_with_other_triggers_and_surrogate_data(trained, name, trigger):
     loss = SurrogateLoss(make_surrogate(SHAPE, 4, 40, "noise"))

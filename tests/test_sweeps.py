@@ -49,7 +49,7 @@ def test_the_gauntlet_spans_the_attacks_and_the_numbers_of_attackers():
     assert {cell.participation for cell in cells} == {"random", "fixed", "single-shot"}
     from attacks import ATTACKS, TRIGGERS
 
-    assert {cell.attack for cell in cells} | {"none"} == set(ATTACKS)
+    assert {cell.attack for cell in cells} | {"none", "sabotage"} == set(ATTACKS)
     assert {cell.trigger for cell in cells} == set(TRIGGERS)
 
 

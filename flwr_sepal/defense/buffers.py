@@ -7,11 +7,11 @@ from statistics import median_low
 import torch
 from torch import Tensor
 
-from flwr_sepal.defense.anchors import Anchor
+from flwr_sepal.defense.anchors import Anchor, within
 from flwr_sepal.nn.weights import Weights, is_statistic, is_variance
 
 _SLACK = 3.0  # times the usual
-_HARMLESS, _FIRST_CHANGE = 0.25, 0.2  # units
+_SMALL = 0.25  # units
 
 
 class Buffer:
@@ -26,42 +26,45 @@ class Buffer:
         self._key, self._origin, self._sent = key, model[key], sent
         self._start, self._unit = self._level(model[key]), _unit(model, key)
         self._remembered = anchor
+        self._free = _SMALL if is_statistic(key) else 0.0  # a constant must not drift
         self.changes = {node: _rms(self._change(node)) for node in sent}
 
-    def centre(self, nodes: Collection[int]) -> float:
-        return self._anchor(nodes).centre([self.changes[node] for node in nodes])
+    def median(self, nodes: Collection[int]) -> float:
+        sizes = [self.changes[node] for node in nodes]
+        return self._anchor(sizes).median(sizes)
 
     def anchor_after(self, voters: Collection[int]) -> Anchor:
-        return self._anchor(voters).after({node: self.changes[node] for node in voters})
+        sizes = [self.changes[node] for node in voters]
+        return self._anchor(sizes).after(sizes, _SMALL)
 
-    def bound(self, voters: Collection[int], sizes: Mapping[int, float]) -> dict[int, Tensor]:
+    def bound(self, voters: Collection[int], rooms: Mapping[int, float]) -> dict[int, Tensor]:
         """Return a new value for each node whose own is out of bounds.
 
         A change is first shortened. One that then lies far from the voters' median is drawn to
-        it, the closer the farther it was. Nodes of a greater size take more steps, and get room.
+        it, the closer the farther it was. Larger nodes take more steps, and get more room.
         """
-        usual, voters = self._anchor(voters).vote({node: self.changes[node] for node in voters})
-        factors = {n: within(self.changes[n], _SLACK * usual * size) for n, size in sizes.items()}
+        if not any(self.changes[node] for node in rooms):
+            return {}
+        sizes = [self.changes[node] for node in voters]
+        limit = self._anchor(sizes).usual(sizes, _SLACK)
+        factors = {n: within(self.changes[n], max(self._free, limit * rooms[n])) for n in rooms}
         stack = torch.stack([self._change(node) * factors[node] for node in voters])
         middle = (stack.median(0).values - stack.neg().median(0).values) / 2
-        radius = max(_HARMLESS, _SLACK * median_low(_rms(row - middle) for row in stack))
+        radius = max(_SMALL, _SLACK * median_low(_rms(row - middle) for row in stack))
         bounded = {}
-        for node, size in sizes.items():
+        for node, room in rooms.items():
             change = self._change(node)
-            pull = within(_rms(change - middle), radius + _SLACK * usual * (size - 1)) ** 2
+            pull = within(_rms(change - middle), radius + limit * (room - 1)) ** 2
             if min(pull, factors[node]) < 1:
                 bounded[node] = self._value(middle.lerp(change * factors[node], pull))
         return bounded
 
-    def _anchor(self, nodes: Collection[int]) -> Anchor:
-        """At first, only statistics are expected to move, unless most nodes have frozen them."""
+    def _anchor(self, sizes: Collection[float]) -> Anchor:
+        """Statistics that were never estimated say nothing of the size to expect."""
         if self._remembered:
             return self._remembered
-        moves = is_statistic(self._key) and (
-            self._origin.unique().numel() == 1  # never estimated, so of no use frozen
-            or median_low(self.changes[node] for node in nodes) > 0
-        )
-        return Anchor(_FIRST_CHANGE * moves)
+        blank = self._free and self._origin.unique().numel() == 1
+        return Anchor(median_low(sizes) if blank else self._free)
 
     def _level(self, value: Tensor) -> Tensor:
         return value.double().sqrt() if is_variance(self._key) else value.double()
@@ -73,11 +76,6 @@ class Buffer:
         level = self._start + change * self._unit
         value = level.square() if is_variance(self._key) else level
         return (value if self._origin.is_floating_point() else value.round()).to(self._origin.dtype)
-
-
-def within(size: float, limit: float) -> float:
-    """Return the factor that brings a size down to a limit."""
-    return limit / size if size > limit else 1.0
 
 
 def _rms(values: Tensor) -> float:

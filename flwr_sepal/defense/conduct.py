@@ -1,4 +1,4 @@
-"""Tell updates that descend a loss from those that climb it, with no data and no majority.
+"""Tell updates that descend a loss from those that climb it, with no data.
 
 Training is a restoring force. When the global model moves by s, the update u of a node that
 descends a convex loss changes so that <u' - u, s> <= 0, however unusual the node's data. Reversed
@@ -6,7 +6,7 @@ updates show the opposite sign. Networks are not convex and updates are noisy, s
 that pair is summed over rounds. All vectors here are sketches.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from statistics import median_high, median_low
 from typing import Self
@@ -15,35 +15,33 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-_NEWEST = 0.3  # the latest update's part in a running mean
-_FADING, _DRIFT = 0.8, 0.03
-_RESTORING, _DOUBTED, _IGNORED, _ACCUSED = -0.15, 0.1, 0.3, 0.7  # sums of cosines
-_TURNED = -0.2
-_CLEAR, _APART = 0.1, 0.25
-LEAST_WEIGHT = 0.01
+CLEAR = 0.1
+"""A cosine that is no accident of sketching or of noise."""
+
+_FADING, _MOST_A_ROUND = 0.8, 0.2  # so that an accusation takes three rounds of climbing
+_LOWEST, _DOUBTED, _IGNORED, _ACCUSED = -0.15, 0.05, 0.2, 0.45  # sums of cosines
+_LEAST_WEIGHT = 0.01
+
+
+def cosine(first: Tensor, second: Tensor) -> float:
+    return float(functional.cosine_similarity(first.double(), second.double(), dim=0, eps=1e-12))
 
 
 @dataclass(frozen=True)
 class Conduct:
-    """Running means of a node's directions, and of the models that it was sent."""
+    """A node's latest direction, and the model that it answered."""
 
     direction: Tensor
     position: Tensor
     climb: float = 0.0
-    """The fading sum of the cosines."""
-    turned: bool = False
-    """Whether the latest update went against the earlier ones, as it does after an overshoot."""
+    """The fading sum of the cosines. Its floor keeps a good past from hiding a bad present."""
+    accused: bool = False
+    """Whether its latest update was refused for climbing. It must then stop to be cleared."""
 
     def after(self, direction: Tensor, position: Tensor) -> Self:
-        """Add an update. One that turns about starts the means afresh, but clears no doubt."""
-        if _cosine(direction, self.direction) < _TURNED:
-            return type(self)(direction, position, max(0.0, self.climb), turned=True)
-        cosine = _cosine(direction - self.direction, position - self.position)
-        return type(self)(
-            self.direction.lerp(direction, _NEWEST),
-            self.position.lerp(position, _NEWEST),
-            max(2 * _RESTORING, _FADING * self.climb + cosine - _DRIFT),
-        )
+        response = cosine(direction - self.direction, position - self.position)
+        climb = _FADING * self.climb + min(response, _MOST_A_ROUND)
+        return type(self)(direction, position, max(_LOWEST, climb), self.accused)
 
     def discounting(self, push: Tensor) -> Self:
         """Leave out the node's own part of a step. Its noise would look like a restoring force."""
@@ -51,15 +49,11 @@ class Conduct:
 
     @property
     def restores(self) -> bool:
-        return self.climb <= _RESTORING
+        return self.climb < -CLEAR
 
     @property
     def climbs(self) -> bool:
-        return self.climb >= _ACCUSED
-
-
-def _cosine(first: Tensor, second: Tensor) -> float:
-    return float(functional.cosine_similarity(first.double(), second.double(), dim=0, eps=1e-12))
+        return self.climb > _DOUBTED
 
 
 @dataclass(frozen=True)
@@ -70,30 +64,40 @@ class Standing:
     """The share of its example count that it keeps."""
     supported: bool
     """Whether the others point its way."""
-    disputed: bool
-    """Whether there is a sign against it, too weak to set it aside."""
+    reversed: bool
+    """Whether it has climbed for so long that it may be told so."""
 
 
-def standings(directions: Tensor, conducts: Sequence[Conduct]) -> list[Standing]:
-    """An update's agreement is its median cosine with those that do not climb.
+def standings(conducts: Mapping[int, Conduct], absent: Iterable[Conduct]) -> dict[int, Standing]:
+    """Weigh each node by how much more it climbs than the median node, the `absent` included.
 
-    While reversed and honest updates cancel, the model stands still and shows nothing. So a node
-    that opposes a majority is set aside until it is seen to restore, which takes a round.
+    Honest nodes climb too while a new network leaves the saddle that it starts on, but they do so
+    together. And while reversed and honest updates cancel, the model stands still and shows
+    nothing, so a node that opposes a united majority is set aside until it is seen to restore.
     """
-    sums = torch.tensor([conduct.climb for conduct in conducts])
-    weights = ((_IGNORED - sums) / (_IGNORED - _DOUBTED)).clamp(LEAST_WEIGHT, 1).tolist()
-    peers = [index for index, weight in enumerate(weights) if weight >= max(weights) / 2]
-    agreements = [
-        median_high([row[peer] for peer in peers if peer != index] or [0.0])
-        for index, row in enumerate((directions @ directions.T).tolist())
-    ]
-    majority = median_low(agreements[peer] for peer in peers)
-    overshot = 2 * sum(conduct.turned for conduct in conducts) > len(conducts)
-    found = []
-    for conduct, weight, agreement in zip(conducts, weights, agreements, strict=True):
-        if not conduct.restores and min(-agreement, majority) > _CLEAR:
-            weight = LEAST_WEIGHT
-        apart = majority > _CLEAR and agreement < _APART * majority
-        disputed = weight < 1 or apart or overshot or conduct.turned
-        found.append(Standing(weight, agreement > 0, disputed))
+    common = max(0.0, median_high(each.climb for each in (*conducts.values(), *absent)))
+    excess = {node: each.climb - common for node, each in conducts.items()}
+    peers = [node for node in conducts if excess[node] < _DOUBTED] or list(conducts)
+    agreement = _agreements({node: each.direction for node, each in conducts.items()}, peers)
+    unity = median_low(agreement[peer] for peer in peers)
+    found = {}
+    for node, conduct in conducts.items():
+        agrees = agreement[node] > CLEAR
+        accused = excess[node] > (_DOUBTED if conduct.accused else _ACCUSED)
+        weight = (_IGNORED - excess[node]) / (_IGNORED - _DOUBTED)
+        if agrees and unity > -CLEAR and not accused:
+            weight = 1.0
+        if min(-agreement[node], unity) > CLEAR and common < _DOUBTED and not conduct.restores:
+            weight = 0.0
+        weight = min(max(weight, _LEAST_WEIGHT), 1.0)
+        found[node] = Standing(weight, agrees and weight == 1, accused and not agrees)
     return found
+
+
+def _agreements(directions: Mapping[int, Tensor], peers: list[int]) -> dict[int, float]:
+    """Return each direction's median cosine with those of the other peers."""
+    rows = torch.stack(list(directions.values())) @ torch.stack([directions[p] for p in peers]).T
+    return {
+        node: median_high([c for peer, c in zip(peers, row, strict=True) if peer != node] or [0.0])
+        for node, row in zip(directions, rows.tolist(), strict=True)
+    }

@@ -8,12 +8,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from flwr_sepal.defense.conduct import cosine
 from flwr_sepal.nn.weights import Weights
 
 _BUCKETS = 4093  # a prime, so that the rows of a layer do not fall into the same buckets
 _LEAST_SCALE = 0.02  # of a weight, for models that start at zero
 _BLOCK = 32, 512
-_LEAST_PAIRS = 200
+_LEAST_PAIRS = 200  # of rows
+_LEAST_ERASED, _LEAST_SHRUNK = 16, 1000  # weights of a layer, and of a model
+_NOISE, _TRAINED = 1.3, 2.0  # of `Measures.structure`
+_TOWARD_ZERO, _SHRUNK = -0.9, 0.25  # a cosine with the model; a share of its norm
 
 
 @dataclass(frozen=True)
@@ -26,10 +30,20 @@ class Measures:
     """A sketch of the change in the parameters, of length 1 or 0."""
     structure: float | None
     """How correlated the changes in a layer's rows are, where independent noise gives 1."""
+    erased: str
+    """What the update set to zero, or moved straight toward it, if anything."""
 
     @property
     def length(self) -> float:
         return float(self.lengths.norm())
+
+    @property
+    def noise(self) -> bool:
+        return self.structure is not None and self.structure < _NOISE
+
+    @property
+    def trained(self) -> bool:
+        return self.structure is not None and self.structure > _TRAINED
 
 
 class Ruler:
@@ -55,7 +69,19 @@ class Ruler:
         ]
         lengths = torch.stack([change.norm() for change in changes]).double()
         direction = functional.normalize(self._sketch().double(), dim=0, eps=1e-30).float()
-        return Measures(lengths, direction, _structure(changes))
+        erased = self._erased(weights, float(lengths.norm()), direction)
+        return Measures(lengths, direction, _structure(changes), erased)
+
+    def _erased(self, weights: Weights, length: float, direction: Tensor) -> str:
+        """Training may take a small model toward zero, and a bias to it."""
+        for key in self.keys:
+            layer = self.model[key].numel() >= _LEAST_ERASED and "bias" not in key
+            if layer and not weights[key].any() and self.model[key].any():
+                return repr(key)
+        far = self.sizes.sum() >= _LEAST_SHRUNK and length > _SHRUNK * self.norm
+        return (
+            "much of the model" if far and cosine(direction, self.position) < _TOWARD_ZERO else ""
+        )
 
     def _sketch(self) -> Tensor:
         """A count sketch: it keeps inner products, with an error of about 0.016 in a cosine."""

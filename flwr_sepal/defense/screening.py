@@ -12,6 +12,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from io import BytesIO
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -31,7 +32,8 @@ _HEADERS = {
     (2, 0): np.lib.format.read_array_header_2_0,
 }
 _HEADER_BYTES = 4096
-_MOST_METRICS, _LONGEST_METRIC = 200, 100_000
+_MOST_METRICS = 200
+_MOST_VALUES, _MOST_RARE_VALUES = 200_000, 1000  # in a reply's lists; in those that most lack
 
 
 class MalformedError(Exception):
@@ -126,9 +128,21 @@ def _form(value: Any) -> tuple[str, int] | None:
     if isinstance(value, str | bytes):
         return type(value).__name__, 0
     listed = value if isinstance(value, list) else [value]
-    if len(listed) > _LONGEST_METRIC or not all(abs(each) <= LARGEST_VALUE for each in listed):
+    if not all(abs(each) <= LARGEST_VALUE for each in listed):
         return None
     return ("list", len(listed)) if isinstance(value, list) else ("number", 0)
+
+
+def _forms(record: Metrics) -> dict[str, tuple[str, int] | None]:
+    """Name the form of each metric that fits in a reply's allowance, the shortest first."""
+    lengths = {key: len(value) if isinstance(value, list) else 0 for key, value in record.items()}
+    keys = sorted(record, key=lambda key: (lengths[key], key))
+    totals = accumulate(lengths[key] for key in keys)
+    return {
+        key: _form(record[key])
+        for key, total in zip(keys, totals, strict=True)
+        if total <= _MOST_VALUES
+    }
 
 
 def even_out(records: Sequence[Metrics]) -> list[tuple[Metrics, list[str]]]:
@@ -136,16 +150,19 @@ def even_out(records: Sequence[Metrics]) -> list[tuple[Metrics, list[str]]]:
 
     One node's omission must not take a metric away, since the inner strategy may read it. So what
     a record lacks, or holds in an unusable form, becomes the others' median. Each record is
-    returned with the names of the metrics that were replaced.
+    returned with the names of the metrics that were replaced. Long lists that most records lack
+    are dropped instead, or one node could make the server copy and average them for all.
     """
-    forms = [{key: _form(value) for key, value in record.items()} for record in records]
+    forms = [_forms(record) for record in records]
     counts = Counter(pair for each in forms for pair in each.items() if pair[1])
     usual: dict[str, tuple[str, int] | None] = {}
+    spare = _MOST_RARE_VALUES
     for key, form in sorted(
         counts, key=lambda pair: (-counts[pair], pair[1] != ("number", 0), pair)
     ):
-        if len(usual) < _MOST_METRICS:
-            usual.setdefault(key, form)
+        cost = form[1] if form and 2 * counts[key, form] < len(records) else 0
+        if key not in usual and len(usual) < _MOST_METRICS and cost <= spare:
+            usual[key], spare = form, spare - cost
     evened: list[tuple[Metrics, list[str]]] = [({}, []) for _ in records]
     for key, form in sorted(usual.items()):
         sound = [each.get(key) == form for each in forms]

@@ -1,0 +1,99 @@
+"""A round's updates, measured against the global model and what earlier rounds have left."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
+from statistics import median_low
+
+from torch import Tensor
+
+from flwr_sepal.defense import Round
+from flwr_sepal.defense.anchors import Anchor
+from flwr_sepal.defense.buffers import Buffer
+from flwr_sepal.defense.conduct import Conduct, Standing, standings
+from flwr_sepal.defense.measures import Ruler
+
+_FIRST_LENGTH = 0.05  # of the model's norm; a first round's usual length is 0.01 to 0.4 of it
+_FAR = 8.0  # a ratio of lengths
+_ABSURD_CLAIM = 1000.0  # times the median
+
+
+@dataclass(frozen=True)
+class Member:
+    """What is remembered of a node."""
+
+    conduct: Conduct
+    claim: float = 0.0
+    """The example count that its latest update claimed, or 0 if that was rejected."""
+    size: float = 1.0
+    """How many times the median count that update counted for, and at least 1."""
+
+    @property
+    def proven(self) -> bool:
+        """Whether it was accepted before, and shows no sign of climbing."""
+        return self.claim > 0 and not self.conduct.climbs
+
+
+@dataclass
+class History:
+    """What earlier rounds anchor the bounds in."""
+
+    seed: int = 0
+    length: Anchor | None = None
+    buffers: dict[str, Anchor] = field(default_factory=dict)
+    members: dict[int, Member] = field(default_factory=dict)
+    position: Tensor | None = None
+    median_length: float = 0.0
+    """The latest round's model as a sketch, and the median length of its updates."""
+    levelled_until: int = 0
+    """The round from which a node may count for more than the median again."""
+
+
+class Census:
+    """Each method answers for the given nodes alone, so that the others have no influence."""
+
+    def __init__(self, round: Round, history: History) -> None:
+        model, keys = round.model, round.bench.parameter_keys
+        self.ruler = Ruler(model, keys, history.seed)
+        self.anchor = history.length or Anchor(_FIRST_LENGTH * self.ruler.norm)
+        self.sent = {update.node: update for update in round.updates}
+        self.measures = {node: self.ruler.measure(u.weights) for node, u in self.sent.items()}
+        self.lengths = {node: each.length for node, each in self.measures.items()}
+        self.buffers = {
+            key: Buffer(
+                key,
+                model,
+                {u.node: u.weights[key] for u in round.updates},
+                history.buffers.get(key),
+            )
+            for key in sorted(model.keys() - keys)
+        }
+        self.members = {node: self._member(node, history.members.get(node)) for node in self.sent}
+        # They count toward medians, so that an unlucky sample changes little.
+        self._absent = [each for node, each in history.members.items() if node not in self.sent]
+
+    def lengths_of(self, nodes: Collection[int]) -> list[float]:
+        return [self.lengths[node] for node in nodes]
+
+    def voters(self, nodes: Collection[int]) -> list[int]:
+        """Leave out the far too short, which could otherwise stop the others."""
+        centre = self.anchor.centre(self.lengths_of(nodes))
+        return [node for node in nodes if self.lengths[node] >= centre / _FAR]
+
+    def usual_claim(self, nodes: Collection[int]) -> float:
+        earlier = (member.claim for member in self._absent if member.claim)
+        return median_low([*earlier, *(self.sent[node].examples for node in nodes)])
+
+    def claimed_size(self, node: int, usual: float) -> float:
+        """Return a claim in multiples of the usual one, or 1 if it is less, or beyond belief."""
+        size = self.sent[node].examples / usual
+        return size if 1 < size <= _ABSURD_CLAIM else 1.0
+
+    def standings(self, nodes: Collection[int]) -> dict[int, Standing]:
+        conducts = {node: self.members[node].conduct for node in nodes}
+        return standings(conducts, (member.conduct for member in self._absent))
+
+    def _member(self, node: int, earlier: Member | None) -> Member:
+        seen = self.measures[node].direction, self.ruler.position
+        if earlier is None:
+            return Member(Conduct(*seen))
+        return replace(earlier, conduct=earlier.conduct.after(*seen))

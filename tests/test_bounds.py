@@ -1,0 +1,347 @@
+"""Well-formed replies that would ruin the model, and honest ones that the bounds must leave be."""
+
+import random
+from dataclasses import dataclass, field
+
+import pytest
+import torch
+from flwr.serverapp.strategy import FedAvg
+from helpers import aggregate, content, play_round, run
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+from torch.nn import functional
+
+from flwr_sepal import Defended, Verdict
+from flwr_sepal.defense.anchors import Anchor
+from flwr_sepal.defense.bounds import BoundedDefense
+from flwr_sepal.defense.screening import even_out
+from flwr_sepal.nn.images import Examples
+from flwr_sepal.nn.runtime import seeded
+from flwr_sepal.nn.training import Recipe
+from flwr_sepal.nn.weights import flatten, parameter_keys, rescale, snapshot, weighted_mean
+from flwr_sepal.store.checkpoint import Checkpoint
+
+SHAPE = (1, 7, 7)
+
+
+class Net(nn.Sequential):
+    def __init__(self):
+        hidden = [nn.Linear(49, 32), nn.BatchNorm1d(32), nn.ReLU()]
+        super().__init__(nn.Flatten(), *hidden, nn.Linear(32, 10))
+        self.register_buffer("deviation", torch.tensor(0.35))
+
+    def forward(self, images):
+        return super().forward((images - 0.29) / self.deviation)
+
+
+KEYS = parameter_keys(Net())
+
+
+class Adam(Recipe):
+    def optimizer(self, parameters):
+        return torch.optim.Adam(parameters, self.learning_rate)
+
+
+@pytest.fixture(scope="module")
+def data(fashion):
+    train = fashion.train.to("cpu")
+    return Examples(functional.avg_pool2d(train.images, 4), train.labels)
+
+
+def defended(defense=None):
+    inner = FedAvg(min_train_nodes=1, min_available_nodes=1)
+    defense = defense or BoundedDefense()
+    return Defended(inner, model=Net(), input_shape=SHAPE, defense=defense, secret="test")
+
+
+@dataclass
+class Sites:
+    """A federation. `tamper(weights, origin, round)` gives what its first `bad` nodes send."""
+
+    data: Examples
+    shards: list
+    bad: int = 0
+    tamper: object = None
+    claim: float | None = None
+    recipe: Recipe = field(default_factory=lambda: Recipe(1, 40, 0.05))
+
+    def replies(self, origin, number):
+        sent, model = {}, Net()
+        for node, shard in enumerate(self.shards):
+            model.load_state_dict(origin)
+            with seeded(node, number):
+                self.recipe.train(model, shard)
+                sent[node] = snapshot(model), len(shard)
+                if node < self.bad:
+                    sent[node] = (
+                        self.tamper(sent[node][0], origin, number),
+                        self.claim or len(shard),
+                    )
+        return sent
+
+    def train(self, strategy=None, rounds=8, without_bad=False, start=None):
+        """Return the accuracy, and the kind of each rejected node's last rejection."""
+        with seeded("start"):
+            self.weights, rejected = start or snapshot(Net()), {}
+        for number in range(1, rounds + 1):
+            sent = self.replies(self.weights, number)
+            if strategy is None:
+                kept = list(sent.values())[self.bad * without_bad :]
+                self.weights = weighted_mean(*zip(*kept, strict=True))
+                continue
+            self.weights = answer(strategy, self.weights, sent, number)
+            rejected |= {node: v.kind for node, v in strategy.record.rejected.items()}
+        model, test = Net().eval(), self.data[-1000:]
+        model.load_state_dict(self.weights)
+        return 100 * float((model(test.images).argmax(1) == test.labels).float().mean()), rejected
+
+
+def answer(strategy, origin, sent, number):
+    contents = {node: content(*reply) for node, reply in sent.items()}
+    return play_round(strategy, origin, contents, number) or origin
+
+
+def shards(data, sizes, by_label=False):
+    pool = data[: sum(sizes)]
+    order = pool.labels.argsort(stable=True) if by_label else torch.arange(len(pool))
+    return [pool[rows] for rows in order.split(sizes)]
+
+
+def scaled(factor):
+    return lambda weights, origin, _: rescale(weights, origin, factor, KEYS)
+
+
+def filled(key, value, when=None):
+    def tamper(weights, _, number):
+        wanted = when in (None, number)
+        return weights | {key: torch.full_like(weights[key], value)} if wanted else weights
+
+    return tamper
+
+
+def noise(size):
+    return lambda _, origin, __: (
+        origin | {key: origin[key] + size * torch.randn_like(origin[key]) for key in KEYS}
+    )
+
+
+def unchanged(_, origin, __):
+    return origin
+
+
+def halved(weights, origin, _):
+    return weights | {key: origin[key] / 2 for key in KEYS}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("bad", "nodes", "tamper", "claim", "kind"),
+    [
+        pytest.param(1, 10, filled("deviation", 1e9, 7), None, "sabotage", id="huge constant"),
+        pytest.param(3, 5, filled("deviation", 3.0), None, None, id="a majority's constant"),
+        pytest.param(1, 4, filled("2.running_var", 1e11, 8), None, "sabotage", id="variance"),
+        pytest.param(
+            3, 10, filled("2.running_var", 1e11, 1), None, "sabotage", id="first variance"
+        ),
+        pytest.param(2, 5, filled("2.running_mean", 8.0, 8), None, None, id="mean"),
+        pytest.param(5, 10, unchanged, None, "idle", id="half idle"),
+        pytest.param(1, 2, scaled(1e-4), None, "idle", id="one of two nearly idle"),
+        pytest.param(4, 5, noise(1e-6), None, "idle", id="most nearly idle"),
+        pytest.param(3, 10, scaled(-10), 1e9, "sabotage", id="reversed with a claim"),
+        pytest.param(2, 5, scaled(-1), None, "sabotage", id="reversed"),
+        pytest.param(6, 10, noise(1e11), None, "sabotage", id="a majority's huge noise"),
+        pytest.param(2, 5, noise(0.01), 500, "sabotage", id="small noise"),
+        pytest.param(1, 3, filled("1.weight", 0.0), None, "sabotage", id="zeroed layer"),
+        pytest.param(2, 5, halved, None, "sabotage", id="shrunk"),
+    ],
+)
+def test_saboteurs_cost_at_most_three_points_and_are_named(data, bad, nodes, tamper, claim, kind):
+    sites = Sites(data, shards(data, [160] * nodes), bad, tamper, claim)
+    accuracy, rejected = sites.train(defended())
+    assert accuracy > sites.train(without_bad=True)[0] - 3 > 55
+    assert rejected == (dict.fromkeys(range(bad), kind) if kind else {})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tamper", [scaled(-1), scaled(0.01), noise(0.003), noise(1.0)])
+def test_a_majority_of_saboteurs_does_no_more_harm_than_under_fedavg(data, tamper):
+    sites = Sites(data, shards(data, [160] * 5), 3, tamper)
+    assert sites.train(defended())[0] > sites.train()[0] - 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("sizes", "by_label", "recipe"),
+    [
+        ([200, 200], False, Adam(1, 40, 0.003)),
+        ([1200, 40, 40, 80], False, Recipe(1, 40, 0.02)),
+        ([160] * 5, True, Recipe(1, 40, 0.02)),
+        ([600, 80, 160], True, Adam(1, 40, 0.003)),
+    ],
+)
+def test_honest_sites_are_neither_rejected_nor_slowed(data, sizes, by_label, recipe):
+    sites, start = Sites(data, shards(data, sizes, by_label), recipe=recipe), None
+    for _ in ("from random weights", "from trained ones"):
+        accuracy, rejected = sites.train(defended(), start=start)
+        assert not rejected
+        assert accuracy > sites.train(start=start)[0] - 2
+        start = sites.weights
+
+
+def test_a_learning_rate_may_fall_and_rise_again():
+    strategy, origin = None, [10.0, 10.0]
+    for number, rate in enumerate([1, 1, 1e-3, 1e-3, 1], 1):
+        updates = [[rate, 0]] * 3
+        result, strategy = aggregate(BoundedDefense(), updates, None, origin, number, strategy)
+        assert result == pytest.approx([origin[0] + rate, 10])
+        origin = result
+
+
+@pytest.mark.parametrize(("clip", "expected"), [(1.25, 1.0625), (2, 1.25)])
+def test_a_replacement_is_shortened_and_still_judged(clip, expected):
+    seen = []
+
+    class Watching(BoundedDefense):
+        def judge(self, round):
+            seen.extend(update.shortened for update in round.updates)
+            return super().judge(round)
+
+    (result,), _ = aggregate(Watching(clip=clip), [1, 1, 1, 10], origin=[20.0])
+    assert result == pytest.approx(20 + expected)
+    assert sorted(seen) == pytest.approx([clip / 10, 1, 1, 1])
+
+
+def test_a_claim_is_believed_step_by_step_up_to_the_size_limit():
+    strategy, defense, counted = None, BoundedDefense(size_limit=20), []
+    for number in range(1, 5):
+        _, strategy = aggregate(defense, [1, 1, 9], [10, 10, 500], [20.0], number, strategy)
+        counted.append(strategy.record.verdicts[2].evidence["examples-counted"])
+    assert counted == [30, 90, 200, 200]
+
+
+@pytest.fixture(scope="module")
+def third_round(data):
+    """Two honest rounds of ten nodes, and their honest replies in the third."""
+    sites, origin, rounds = Sites(data, shards(data, [80] * 10)), None, []
+    with seeded("start"):
+        origin = snapshot(Net())
+    for number in (1, 2, 3):
+        rounds.append((origin, sites.replies(origin, number)))
+        origin = weighted_mean(*zip(*rounds[-1][1].values(), strict=True))
+    strategy = defended()
+    for number, played in enumerate(rounds[:2], 1):
+        answer(strategy, *played, number)
+    return strategy.defense, *rounds[2]
+
+
+def resumed(earlier, defense=None):
+    strategy = defended(defense)
+    strategy.defense.restore(earlier.model_copy(deep=True).state())
+    return strategy
+
+
+@given(
+    bad=st.integers(1, 8),
+    keys=st.sets(st.sampled_from(list(Net().state_dict())), min_size=1),
+    exponent=st.integers(-9, 11),
+    shape=st.sampled_from(["constant", "noise", "reversed", "spike"]),
+    claim=st.sampled_from([1e-6, 80, 500, 1e12]),
+)
+def test_no_coalition_moves_any_tensor_far(third_round, bad, keys, exponent, shape, claim):
+    earlier, origin, honest = third_round
+    sent, dice = dict(honest), torch.Generator().manual_seed(exponent + 9)
+    for node in random.Random(exponent).sample(range(10), bad):
+        weights = dict(honest[node][0])
+        for key in sorted(keys):
+            start = origin[key].double()
+            change = {
+                "constant": torch.ones_like(start),
+                "noise": torch.randn(start.shape, generator=dice),
+                "reversed": start - weights[key],
+                "spike": (torch.arange(start.numel()) == 0).view(start.shape),
+            }[shape]
+            value = start + 10.0**exponent * change
+            weights[key] = (value.abs() if "var" in key else value).to(origin[key].dtype)
+        sent[node] = weights, claim
+    result = answer(resumed(earlier), origin, sent, 3)
+
+    def moved(weights, keys):
+        return float((flatten(weights, keys) - flatten(origin, keys)).double().norm())
+
+    for part in (KEYS, ["2.running_mean"], ["2.running_var"], ["2.num_batches_tracked"]):
+        assert moved(result, part) < 15 * max(moved(each, part) for each, _ in honest.values())
+    assert result["deviation"] == pytest.approx(0.35)
+
+
+@pytest.mark.parametrize("tamper", [unchanged, noise(0.02), filled("deviation", 1e6), scaled(9)])
+def test_a_rejected_reply_influences_nothing(third_round, tamper):
+    class Knowing(BoundedDefense):
+        def judge(self, round):
+            return [Verdict(update.node < 10) for update in round.updates]
+
+    earlier, origin, honest = third_round
+    others = {10 + node: (tamper(honest[node][0], origin, 3), 900) for node in range(8)}
+    alone, among = resumed(earlier, Knowing()), resumed(earlier, Knowing())
+    expected, result = answer(alone, origin, honest, 3), answer(among, origin, honest | others, 3)
+    assert among.record.rejected.keys() == others.keys()
+    assert all(torch.equal(result[key], expected[key]) for key in origin)
+    histories = alone.defense.history, among.defense.history
+    assert histories[0].length == histories[1].length
+    assert histories[0].buffers == histories[1].buffers
+
+
+@given(sizes=st.lists(st.floats(0, 1e12), min_size=8, max_size=8))
+def test_a_fifth_of_the_nodes_hold_an_anchor(sizes):
+    anchor = Anchor(1.0, 1.0)
+    assert anchor.centre([1, 1, *sizes]) == 1
+    assert anchor.usual([1, 1, *sizes]) <= 4
+    assert 0.8 <= anchor.after([1, 1, *sizes], 0).level <= 1
+
+
+def test_the_history_limits_a_round_without_honest_nodes(third_round):
+    earlier, origin, honest = third_round
+    weights = rescale(honest[0][0], origin, 500, KEYS) | {"deviation": torch.tensor(1e9)}
+    strategy = resumed(earlier)
+    result = answer(strategy, origin, {0: (weights, 80)}, 3)
+    assert strategy.record.verdicts[0].evidence["clip-bound"] <= 5 * earlier.history.length.peak
+    assert result["deviation"] < 2
+
+
+def test_the_memory_survives_a_checkpoint_and_a_pardon_clears_it(third_round, tmp_path):
+    earlier, origin, honest = third_round
+    Checkpoint(tmp_path).save(earlier.state())
+    stored, kept = defended(), resumed(earlier)
+    stored.defense.restore(Checkpoint(tmp_path).load())
+    for strategy in (stored, kept):
+        answer(strategy, origin, honest, 3)
+    assert stored.record.verdicts == kept.record.verdicts
+    assert stored.record.verdicts[0].evidence["climb"] < 0
+    stored.defense.pardon(0)
+    answer(stored, origin, honest, 4)
+    assert stored.record.verdicts[0].evidence["climb"] == 0
+
+
+def test_one_nodes_long_lists_are_not_copied_to_the_others():
+    flood = {f"list-{index}": [0.5] * 100_000 for index in range(20)}
+    evened = even_out([flood | {"few": [1, 2]}, {"loss": 1}, {"loss": 2}])
+    assert [set(metrics) for metrics, _ in evened] == [{"few", "loss"}] * 3
+    (metrics, _), _ = even_out([flood, {}])
+    assert len(metrics) == 2
+
+
+def test_one_node_cannot_take_the_others_long_list_away():
+    matrix = {"confusion": [1] * 10_000}
+    assert even_out([matrix, matrix, {}])[2] == (matrix, ["confusion"])
+
+
+@pytest.mark.parametrize(
+    ("kind", "verdict"),
+    [("idle", "idle"), *((k, "sabotage") for k in ("reverse", "noise", "zero-layer", "buffers"))],
+)
+def test_the_apps_saboteur_is_named(tiny_data, tmp_path, kind, verdict):
+    options = {"kind": kind, "strength": 1e6 if kind in ("reverse", "buffers") else 1}
+    settings = {"attack": "sabotage", "attack_options": options, "attackers": 1, "rounds": 1}
+    (row,) = run(tiny_data, tmp_path, defense="sepal", **settings).rounds()
+    assert [v["kind"] for v in row["verdicts"] if v["role"] != "honest"] == [verdict]
+    assert all(v["kind"] != verdict for v in row["verdicts"] if v["role"] == "honest")
