@@ -94,7 +94,7 @@ class Allowance:
         elif standing.supported:
             earned = limits.claim * member.size
         else:
-            earned = max(member.size, limits.claim if member.proven else 1.0)
+            earned = max(member.size, limits.claim) if member.proven else 1.0
         size = min(earned, self._census.claimed_size(node, self._claim), limits.size)
         claim = self._census.sent[node].examples
         return replace(member, claim=claim, size=max(1.0, min(size, self._backed(node))))

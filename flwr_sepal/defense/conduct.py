@@ -19,7 +19,7 @@ CLEAR = 0.1
 """A cosine that is no accident of sketching or of noise."""
 
 _FADING, _MOST_A_ROUND = 0.8, 0.2  # so that an accusation takes three rounds of climbing
-_LOWEST, _DOUBTED, _IGNORED, _ACCUSED = -0.15, 0.05, 0.2, 0.45  # sums of cosines
+_LOWEST, _CLIMBING, _DOUBTED, _IGNORED, _ACCUSED = -0.15, 0.05, 0.17, 0.3, 0.45  # sums of cosines
 _LEAST_WEIGHT = 0.01
 
 
@@ -48,12 +48,8 @@ class Conduct:
         return replace(self, position=self.position + push)
 
     @property
-    def restores(self) -> bool:
-        return self.climb < -CLEAR
-
-    @property
     def climbs(self) -> bool:
-        return self.climb > _DOUBTED
+        return self.climb > _CLIMBING
 
 
 @dataclass(frozen=True)
@@ -83,11 +79,11 @@ def standings(conducts: Mapping[int, Conduct], absent: Iterable[Conduct]) -> dic
     found = {}
     for node, conduct in conducts.items():
         agrees = agreement[node] > CLEAR
-        accused = excess[node] > (_DOUBTED if conduct.accused else _ACCUSED)
+        accused = excess[node] > (_CLIMBING if conduct.accused else _ACCUSED)
         weight = (_IGNORED - excess[node]) / (_IGNORED - _DOUBTED)
         if agrees and unity > -CLEAR and not accused:
             weight = 1.0
-        if min(-agreement[node], unity) > CLEAR and common < _DOUBTED and not conduct.restores:
+        if min(-agreement[node], unity) > CLEAR and common < _CLIMBING and conduct.climb >= 0:
             weight = 0.0
         weight = min(max(weight, _LEAST_WEIGHT), 1.0)
         found[node] = Standing(weight, agrees and weight == 1, accused and not agrees)
