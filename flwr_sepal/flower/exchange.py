@@ -46,6 +46,10 @@ class Exchange:
     def fits(self, sent: Weights) -> bool:
         return [*self._shapes.items()] == [(name, value.shape) for name, value in sent.items()]
 
+    def note_dtypes(self, sent: Weights) -> None:
+        """A strategy that is only watched may send other dtypes than it began with."""
+        self._sent = {name: _kind(value.dtype) for name, value in sent.items()}
+
     def inward(self, arrays: Weights) -> Weights:
         return conform({key: arrays[name] for name, key in self.names.items()}, self._inside)
 

@@ -74,6 +74,7 @@ class FittingGuard(Guard):
         if not hasattr(self, "exchange") or not self.exchange.fits(sent):
             self.exchange = Exchange(sent, self._model, self._state)
             self._fit(self.exchange.inward(sent))
+        self.exchange.note_dtypes(sent)
         model = self.exchange.inward(sent)
         self._estimates = self._estimate(model) if self._fitted - model.keys() else {}
         return model | self._estimates
