@@ -189,6 +189,12 @@ def test_honest_sites_are_neither_rejected_nor_slowed(data, sizes, by_label, rec
         start = sites.weights
 
 
+def test_a_majoritys_long_noise_costs_the_others_no_weight(data):
+    strategy = defended()
+    Sites(data, shards(data, [80] * 5), 3, noise(0.05)).train(strategy, rounds=1)
+    assert [strategy.record.verdicts[n].evidence["examples-counted"] for n in (3, 4)] == [80, 80]
+
+
 def test_a_learning_rate_may_fall_and_rise_again():
     strategy, origin = None, [10.0, 10.0]
     for number, rate in enumerate([1, 1, 1e-3, 1e-3, 1], 1):

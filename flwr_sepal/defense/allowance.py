@@ -40,7 +40,8 @@ class Allowance:
         best = max(each.weight for each in self._standings.values())
         self.peers = [node for node in nodes if self._standings[node].weight >= best / 2]
         self.voters = census.voters(self.peers)
-        self.median_length = median_low(census.lengths_of(self.peers))
+        training = [node for node in self.peers if not census.measures[node].noise]
+        self.median_length = median_low(census.lengths_of(training or self.peers))
         self._usual, self._widest = self._usual_lengths(nodes)
         self._claim = census.usual_claim(self.voters)
         overshot = self._overshot(history)
