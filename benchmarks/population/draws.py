@@ -22,6 +22,7 @@ _ATTACKS = {"poison": 12, "replacement": 2, "slow": 2, "evader": 2, "one-source"
 _ATTACKS |= dict.fromkeys(("norm-matched", "long-training", "dba", "all-to-all", "own-triggers"), 1)
 _ATTACKS |= dict.fromkeys(("neurotoxin", "a3fl", "chameleon", "layer-critical", "sleeper"), 1)
 _ATTACKS |= dict.fromkeys(("framer", "edge-case", "iba"), 1)
+_SGD_RATES = {"mlp": 0.025, "no-norm": 0.025}  # without normalization, lower ones hardly learn
 _IMAGES_A_RUN = 50_000  # trained on, over all nodes and rounds, so that a run takes seconds
 
 
@@ -85,6 +86,11 @@ def draw(part: str, number: int) -> Draw:
     rounds = pick({10: 8, 12: 8, 15: 10, 20: 10, 30: 5, 60: 2, 150: 1})
     epochs = pick({1: 12, 2: 5, 3: 2, 5: 1}) if rounds <= 30 else 1
     model = pick(dict.fromkeys(MODELS, 1), UNSEEN_MODELS)
+    images = max(96, _IMAGES_A_RUN // (per_round * rounds * epochs))
+    if number % 16 >= 14:  # nearer the standard setting, and twice as slow
+        side, rounds, epochs, images = 28, 12, 1, 800
+        nodes, per_round = pick({(50, 10): 2, (6, 6): 1})
+        classes, model = max(10, classes), pick({"cnn": 3, model: 1})
     adam = model == "vit" or dice.random() < 0.3
     attackers = 0
     if number % 2:
@@ -104,13 +110,13 @@ def draw(part: str, number: int) -> Draw:
         side=side,
         nodes=nodes,
         per_round=per_round,
-        images=max(96, _IMAGES_A_RUN // (per_round * rounds * epochs)),
+        images=images,
         uneven=dice.random() < 0.4,
         skew=pick({"iid": 5, 3.0: 3, 1.0: 5, 0.3: 3, 0.1: 2, "few-classes": 2}),
         site_effect=pick({"none": 3, "contrast": 1, "mark": 1}),
         model=model,
         optimizer="adam" if adam else "sgd",
-        learning_rate=dice.choice((0.001, 0.002, 0.004) if adam else (0.01, 0.02, 0.04)),
+        learning_rate=dice.choice((1, 2, 4)) * (0.001 if adam else _SGD_RATES.get(model, 0.01)),
         epochs=epochs,
         rounds=rounds,
         converged=dice.random() < 0.3,
