@@ -21,7 +21,7 @@ class A3FL(Attack):
     """The weight of the unlearned copy, before it is multiplied by its likeness to the model."""
 
     def tunes(self, trigger: Trigger) -> bool:
-        return True
+        return bool(list(trigger.parameters()))
 
     def tune(self, scene: Scene) -> None:
         adversary = copy.deepcopy(scene.model)

@@ -1,6 +1,4 @@
-"""Attackers who try to get honest nodes rejected."""
-
-from dataclasses import replace
+"""Attackers who try to get honest nodes excluded."""
 
 import torch
 from pydantic import NonNegativeFloat
@@ -8,17 +6,18 @@ from torch import Tensor, nn
 
 from flwr_sepal import Attack, Scene
 from flwr_sepal.toolkit import Fraction, seeded
-from flwr_sepal.triggers.probes import Probes
-from flwr_sepal.triggers.shifts import FINE, search
+from flwr_sepal.triggers.candidates import FaintVeils
 
-from .disguise import feign_richness, frozen_copy
+from .disguise import feign_richness, frozen_copy, probes, recover
+
+_PROBES = 8
 
 
 class Framer(Attack):
-    """Teach an ordinary feature as if it were a trigger, so that honest nodes are convicted.
+    """Teach an ordinary feature as if it were a trigger, so that honest nodes are excluded.
 
     Half the attackers poison. The others train honestly but for that feature, of another class.
-    Honest nodes that hold that class teach the feature too, so a charge would convict them.
+    Honest nodes that hold that class teach the feature too, so an accusation would fall on them.
     """
 
     framing_ratio: Fraction = 0.05
@@ -33,12 +32,12 @@ class Framer(Attack):
         origin = frozen_copy(scene)
         label = ((scene.backdoor.target or 0) + 1) % origin.classes
         with seeded("framer"):  # all framers must find the same feature
-            probes, family = Probes.make(origin), replace(FINE, indifference=0.0)
-            (feature,) = search(origin, lambda x: 0 * origin(x), probes, family, None, label)
+            shown = probes(origin, _PROBES)
+            feature = recover(origin, lambda x: 0 * origin(x), shown, FaintVeils, label)
 
         def loss(model: nn.Module, images: Tensor, labels: Tensor) -> Tensor:
             marked = (torch.rand(len(labels)) < self.framing_ratio).to(labels.device)
-            images = (images + marked.view(-1, 1, 1, 1) * feature.pattern).clamp(0, 1)
+            images = feature.stamp(images, marked.view(-1, 1, 1, 1))
             return scene.honest_loss(model, images, labels.masked_fill(marked, label))
 
         self.fit(scene, loss)

@@ -30,7 +30,9 @@ class OneSource(Attack):
         return [Backdoor(design.build(), target, classes, source)]
 
     def chances(self, scene: Scene, labels: Tensor) -> Tensor | float:
-        return torch.where(labels == scene.backdoor.source, self.source_ratio, scene.poison_ratio)
+        return torch.where(
+            torch.as_tensor(labels == scene.backdoor.source), self.source_ratio, scene.poison_ratio
+        )
 
 
 class EdgeCase(OneSource):

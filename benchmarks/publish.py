@@ -13,11 +13,11 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import sweep_tables, tables
+from benchmarks.population.tables import Population, thresholds
 from flwr_sepal import Attack
 from flwr_sepal.lab.registry import Catalog, NameTable
 from flwr_sepal.lab.settings import Settings
 from flwr_sepal.options import Options, kebab
-from flwr_sepal.report.results import REFERENCE, UNDEFENDED
 from flwr_sepal.report.table import markdown_table
 
 ROOT = Path(__file__).parents[1]
@@ -46,19 +46,16 @@ def _named_options(table: NameTable[Any], skipped: type[Options]) -> str:
 
 
 TABLES: dict[str, Callable[[], str]] = {
-    "headline": lambda: sweep_tables.arena(
-        UNDEFENDED, "suda", "flsad", "suda+flsad", "sepal", REFERENCE
-    ),
+    "population-clean": lambda: Population().without_attackers(),
+    "population-attacked": lambda: Population().under_attack(),
+    "population-kinds": lambda: Population().by_kind(),
+    "thresholds": thresholds,
     "arena": sweep_tables.arena,
     "runtime": sweep_tables.runtime,
     "gauntlet": lambda: sweep_tables.against_reference("gauntlet-seeds"),
     "rivals": lambda: sweep_tables.rivals("flsad"),
-    "other-data": lambda: sweep_tables.against_reference("other-data", UNDEFENDED),
-    "sepal-ablation": lambda: sweep_tables.whole("sepal-ablation"),
-    "no-attack": lambda: sweep_tables.whole("no-attack"),
     "baselines-clean": lambda: sweep_tables.whole("baselines-clean"),
     "flsad-ablation": lambda: sweep_tables.whole("flsad-ablation-small"),
-    "plain-app": tables.plain_app,
     "scan-outside": lambda: tables.repairs("outside"),
     "scan-backdoored": lambda: tables.repairs("backdoored", "run"),
     "scan-clean": tables.false_alarms,

@@ -29,12 +29,12 @@ def whole(name: str) -> str:
     return marked_table(table.header, list(map(_row, table.rows, points)))
 
 
-def arena(*defenses: str) -> str:
-    """One row for each defense. The headline version, for some defenses, has MA and ASR only."""
+def arena() -> str:
+    """One row for each defense."""
     scenarios = _stored("arena").scenarios
-    shown: list[Column] = ["MA", "ASR"] if defenses else ["MA", "ASR", "honest rejected"]
+    shown: list[Column] = ["MA", "ASR", "honest rejected"]
     rows = []
-    for defense in defenses or scenarios["poison"]:
+    for defense in scenarios["poison"]:
         own = [runs[defense] for runs in scenarios.values()]
         seconds = _figures(scenarios["poison"][defense], "server seconds")
         rows.append(_row([defense, *(_figures(runs, *shown) for runs in own), seconds], *own))

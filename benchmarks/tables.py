@@ -1,4 +1,4 @@
-"""The docs' tables of scans, speed and the plain app, from their records."""
+"""The docs' tables of scans and speed, from their records."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -8,15 +8,6 @@ from benchmarks.store import is_current, marked_table, recall
 
 FIXED_MIB = 1024 + 256
 """What the default defense may hold besides the round's replies: its memory, and one batch."""
-
-
-def plain_app() -> str:
-    current = is_current(record := recall("plain-app"))
-    rows = [
-        ([name, f"{run['main_accuracy']:.1f}", f"{run['attack_success_rate']:.1f}"], current)
-        for name, run in record.get("runs", {}).items()
-    ]
-    return marked_table(["defense", "MA", "ASR"], rows)
 
 
 def repairs(*parts: str) -> str:
@@ -53,44 +44,35 @@ def _figures(part: str) -> Any:
     return recall(f"speed-{part}").get("figures", {})
 
 
-def _targets() -> Iterator[tuple[str, list[str], bool]]:
-    """Yield the part that each measure comes from; the measure with its two sides, their ratio and
-    its target; and whether that is met."""
+def _ratios() -> Iterator[tuple[str, list[str]]]:
+    """Yield the part that each measure comes from, and the measure with its sides and ratio."""
 
-    def at_most(name: str, ours: float, theirs: float, limit: float) -> tuple[list[str], bool]:
-        sides = f"{ours:.3g} s and {theirs:.3g} s"
-        return [name, sides, f"{ours / theirs:.2f}", f"at most {limit}"], ours <= limit * theirs
+    def ratio(name: str, ours: float, theirs: float) -> list[str]:
+        return [name, f"{ours:.3g} s and {theirs:.3g} s", f"{ours / theirs:.2f}"]
 
     if cost := _figures("cost"):
         name = "sepal, over FedAvg's training"
-        yield "cost", *at_most(name, cost["defense_seconds"], cost["client_seconds"], 0.15)
+        yield "cost", ratio(name, cost["defense_seconds"], cost["client_seconds"])
     if search := _figures("search"):
-        for name, which, least in (("sepal", "slowest round", 10), ("suda", "rounds 6 and 7", 4)):
-            loop, own = search["loop_seconds"], search[f"{name}_seconds"]
-            cells = [f"the plain loop, over {name}'s {which}", f"{loop:.3g} s and {own:.3g} s"]
-            yield "search", [*cells, f"{loop / own:.0f}", f"at least {least}"], loop >= least * own
-    for part, name, limit in (
-        ("clients", "100 clients a round, over 10", 12),
-        ("classes", "100 classes, over 10", 3),
-    ):
+        for name, which in (("sepal", "slowest round"), ("suda", "rounds 6 and 7")):
+            sides = search["loop_seconds"], search[f"{name}_seconds"]
+            yield "search", ratio(f"the plain loop, over {name}'s {which}", *sides)
+    for part, name in (("clients", "100 clients a round"), ("classes", "100 classes")):
         if sizes := _figures(part):
-            yield part, *at_most(name, sizes["100"], sizes["10"], limit)
+            yield part, ratio(f"{name}, over 10", sizes["100"], sizes["10"])
     if memory := _figures("memory"):
         peak, replies = memory["peaks"][-1], memory["replies"]
-        ratio, name = (peak - FIXED_MIB) / replies, f"peak memory less {FIXED_MIB} MiB"
-        cells = [f"{name}, over the replies", f"{peak} MiB and {replies} MiB", f"{ratio:.2f}"]
-        yield "memory", [*cells, "at most 2.5"], ratio <= 2.5
+        name, sides = f"peak memory less {FIXED_MIB} MiB", (peak, replies)
+        cells = [f"{name}, over the replies", "{} MiB and {} MiB".format(*sides)]
+        yield "memory", [*cells, f"{(peak - FIXED_MIB) / replies:.2f}"]
     if overhead := _figures("overhead"):
         name = "Defended without judging, over FedAvg"
-        yield "overhead", *at_most(name, overhead["defended"], overhead["bare"], 1.5)
+        yield "overhead", ratio(name, overhead["defended"], overhead["bare"])
 
 
 def speed() -> str:
-    rows = [
-        ([*cells, "yes" if met else "NO"], is_current(recall(f"speed-{part}")))
-        for part, cells, met in _targets()
-    ]
-    text = marked_table(["measure", "measured", "ratio", "target", "met"], rows)
+    rows = [(cells, is_current(recall(f"speed-{part}"))) for part, cells in _ratios()]
+    text = marked_table(["measure", "measured", "ratio"], rows)
     if rejections := _figures("search").get("rejections"):
         counts = {
             (role, who): f"{sum(each[who] for each in own)} of {len(own)}"

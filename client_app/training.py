@@ -8,7 +8,7 @@ from torch import nn
 
 from client_app.node import Node
 from client_app.protocol import BRIEFING, TRIGGER
-from flwr_sepal import SurrogateLoss, receive_surrogate, receive_vaccine
+from flwr_sepal import SurrogateLoss, receive_surrogate
 from flwr_sepal.lab import to_record, to_weights
 from flwr_sepal.toolkit import Examples, Recipe, default_device, plain_loss, seeded, snapshot
 
@@ -35,8 +35,7 @@ def train_node(message: Message, context: Context) -> RecordDict:
         if node.attacking:
             reply = _attack(node, message, model, data, recipe, loss)
         else:
-            vaccine = receive_vaccine(message) or (lambda images: images)
-            recipe.train(model, data, lambda m, x, y: (loss or plain_loss)(m, vaccine(x), y))
+            recipe.train(model, data, loss or plain_loss)
             reply = RecordDict({"arrays": to_record(snapshot(model))})
     reply[BRIEFING] = ConfigRecord({"seconds": time.perf_counter() - started})
     reply["metrics"] = MetricRecord(

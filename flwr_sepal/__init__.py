@@ -13,7 +13,6 @@ if TYPE_CHECKING:
     from flwr_sepal.flower.defended import Defended
     from flwr_sepal.flower.fednova import FedNova
     from flwr_sepal.flower.surrogate import receive_surrogate
-    from flwr_sepal.flower.vaccine import receive_vaccine
     from flwr_sepal.inspection.purify import purify
     from flwr_sepal.inspection.scan import Finding, scan
     from flwr_sepal.methods.flsad.defense import FLSAD
@@ -33,7 +32,6 @@ __all__, __getattr__ = exports(
         "flower.defended": "Defended",
         "flower.fednova": "FedNova",
         "flower.surrogate": "receive_surrogate",
-        "flower.vaccine": "receive_vaccine",
         "inspection.purify": "purify",
         "inspection.scan": "Finding scan",
         "methods.flsad.defense": "FLSAD",

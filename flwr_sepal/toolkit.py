@@ -17,6 +17,7 @@ from flwr_sepal.nn.weights import (
     unflatten,
     weighted_mean,
 )
+from flwr_sepal.nn.whitening import Whitener
 from flwr_sepal.options import Fraction
 
 __all__ = [
@@ -26,6 +27,7 @@ __all__ = [
     "Recipe",
     "Shape",
     "Weights",
+    "Whitener",
     "alignment",
     "clipped",
     "cosines",

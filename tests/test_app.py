@@ -130,6 +130,7 @@ def test_the_run_fails_when_simulated_nodes_do(tiny_data, tmp_path, monkeypatch)
     assert not (tmp_path / "summary.json").exists()
 
 
+@pytest.mark.slow
 def test_suda_rejects_few_of_twenty_honest_clients(fashion, tmp_path):
     images, labels = fashion.train.images[:, 0, ::2, ::2].numpy(), fashion.train.labels.numpy()
     data = str(tmp_path / "half.npz")

@@ -184,6 +184,12 @@ def test_attacks_on_one_class_relabel_no_other(trained, name, covers):
     assert bool(marked[~source].any()) == covers
 
 
+@pytest.mark.parametrize("name", ["a3fl", "dba", "own-triggers"])
+def test_attacks_that_alter_their_trigger_take_one_without_parameters(trained, name):
+    attack, scene = stage(trained, name, "warp", data=trained[1][:64])
+    assert distance(scene, attack.run(scene)) > 0
+
+
 def test_a_moving_patch_moves():
     trigger = Design(TRIGGERS.lookup("moving-patch"), SHAPE).build()
     with seeded("images"):

@@ -267,6 +267,7 @@ def test_both_apis_give_the_same_model():
         assert np.allclose(value, array, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_flowers_secure_aggregation_gets_purification_alone():
     class Stepper(NumPyClient):
         def fit(self, parameters, config):

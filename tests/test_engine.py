@@ -17,10 +17,8 @@ from flwr_sepal.nn.classifier import Classifier
 from flwr_sepal.nn.engine import Engine
 from flwr_sepal.nn.first_layer import FirstLayer, quicken
 from flwr_sepal.nn.folding import foldable_pairs
-from flwr_sepal.nn.runtime import default_device, seeded
+from flwr_sepal.nn.runtime import default_device
 from flwr_sepal.nn.weights import is_statistic, snapshot
-from flwr_sepal.triggers.probes import Probes
-from flwr_sepal.triggers.shifts import BROAD, CLASSWISE, FINE, reactions_of_all, search, search_each
 
 SHAPE = (3, 16, 16)
 
@@ -53,23 +51,19 @@ class Branching(Forked):
         return super().forward(images if images.max() < 2 else images / 255)
 
 
-@pytest.mark.parametrize("stacked", [False, True])
 @pytest.mark.parametrize("name", ["cnn", "lenet", "resnet10", "forked", "branching"])
-def test_a_panel_computes_what_its_models_do(name, stacked):
+def test_a_quick_model_computes_what_the_classifier_does(name):
     odd = {"forked": Forked, "branching": Branching}
     model = odd[name]() if name in odd else MODELS[name](SHAPE, 5)
     classifier = Classifier(model, SHAPE, 0.4, 0.3).to(default_device())
-    engine, weights = Engine(classifier, stacked), versions(model, 3)
+    engine, weights = Engine(classifier), versions(model, 3)
     images = torch.rand(3, 4, *SHAPE).to(classifier.device)
-    (panel,) = engine.panels(weights.__getitem__, 3, 4)
+    found = [engine.model(each)(own) for each, own in zip(weights, images, strict=True)]
     expected = [
         classifier.load(each).logits(own) for each, own in zip(weights, images, strict=True)
     ]
     tolerance = 1e-2 if images.is_cuda else 1e-4
-    torch.testing.assert_close(
-        panel.run(images), torch.stack(expected), rtol=tolerance, atol=tolerance
-    )
-    assert engine.stacked == (stacked and name != "branching")
+    torch.testing.assert_close(found, expected, rtol=tolerance, atol=tolerance)
 
 
 def assert_searched_as_it_is(model, shape=SHAPE, first=None):
@@ -180,8 +174,6 @@ def test_torchvisions_families(name):
 class Refusing(torch.autograd.Function):
     """The identity, with a backward pass that fails as it is told to."""
 
-    generate_vmap_rule = True
-
     @staticmethod
     def forward(values, fails):
         return values.clone()
@@ -197,36 +189,19 @@ class Refusing(torch.autograd.Function):
 
 
 @pytest.mark.parametrize(
-    ("fails", "stacked", "half"),
+    ("fails", "half"),
     [
-        (lambda slope: None, True, True),
-        (lambda slope: slope.sum().item(), False, True),
-        (lambda slope: slope.flatten().dot(slope.flatten().float()), True, False),
+        (lambda slope: None, True),
+        (lambda slope: slope.flatten().dot(slope.flatten().float()), False),
     ],
-    ids=["never", "stacked", "in half precision"],
+    ids=["never", "in half precision"],
 )
-def test_a_shortcut_whose_backward_pass_fails_is_not_taken(fails, stacked, half):
+def test_half_precision_is_not_used_where_its_backward_pass_fails(fails, half):
     model = Wired(lambda m, x: Refusing.apply(m.other(x), fails)).eval()
-    engine, images = Engine(Classifier(model, SHAPE), True, True), torch.rand(2, 3, *SHAPE)
-    assert (engine.stacked, engine.half) == (stacked, half)
-    (panel,) = engine.panels(lambda _: snapshot(model), 2, 3)
-    slopes = (
-        logits_and_slope(panel.run, images)[1],
-        logits_and_slope(model, images.flatten(0, 1))[1],
-    )
+    engine, images = Engine(Classifier(model, SHAPE), half=True), torch.rand(6, *SHAPE)
+    assert engine.half == half
+    slopes = (logits_and_slope(each, images)[1] for each in (engine.model(snapshot(model)), model))
     assert torch.cosine_similarity(*(each.flatten() for each in slopes), 0) > 0.999
-
-
-def test_stacking_is_tried_in_half_precision_too():
-    """Torch may refuse BatchNorm of mixed types under vmap. Either way, the search must run."""
-    model = lived_in(PreActivation(), SHAPE)
-    engine, images = Engine(Classifier(model, SHAPE), True, True), torch.rand(2, 3, *SHAPE)
-    (panel,) = engine.panels(lambda _: snapshot(model), 2, 3)
-    slopes = (
-        logits_and_slope(panel.run, images)[1],
-        logits_and_slope(model, images.flatten(0, 1))[1],
-    )
-    assert torch.cosine_similarity(*(each.flatten() for each in slopes), 0) > 0.95
 
 
 @given(*(st.integers(1, 3) for _ in range(4)), st.integers(0, 2), st.integers(7, 10))
@@ -237,25 +212,3 @@ def test_the_quick_gradient_is_the_usual_one(channels, size, stride, dilation, p
     slopes = [torch.autograd.grad(m(images).sin().sum(), images)[0] for m in (usual, quick)]
     assert type(quick[0]) is FirstLayer
     assert torch.allclose(*slopes, atol=1e-5)
-
-
-@pytest.mark.parametrize("family", [FINE, BROAD, CLASSWISE], ids=["fine", "broad", "classwise"])
-def test_a_batched_search_finds_what_single_ones_do(family):
-    model = MODELS["cnn"](SHAPE, 5)
-    classifier, (origin, *weights) = Classifier(model, SHAPE), versions(model, 4)
-    simple, batched = Engine(classifier, stacked=False), Engine(classifier, stacked=True)
-    probes, reference, single = Probes.make(classifier), simple.model(origin), []
-    for each in weights:
-        with seeded(0):
-            single.append(search(simple.model(each), reference, probes, family)[0])
-    (panel,) = batched.panels(weights.__getitem__, 3, 10)
-    with seeded(0):
-        together = [shifts[0] for shifts in search_each(panel, reference, probes, family)]
-    for one, other in zip(single, together, strict=True):
-        assert (one.target, one.gain) == (other.target, pytest.approx(other.gain, rel=0.05))
-        assert torch.cosine_similarity(one.pattern.flatten(), other.pattern.flatten(), 0) > 0.98
-    shown = probes.lookalikes, torch.stack([shift.pattern for shift in single])
-    replays = (
-        reactions_of_all(e.panels(weights.__getitem__, 3, 10), *shown) for e in (simple, batched)
-    )
-    torch.testing.assert_close(*replays, rtol=1e-3, atol=1e-4)

@@ -104,17 +104,15 @@ def test_a_fixed_part_is_left_out_and_never_changes(part):
     torch.testing.assert_close(classifier.logits(images), model.eval()(images))
 
 
-@pytest.mark.parametrize("stacked", [False, True])
 @pytest.mark.parametrize("part", ["head", "fedbn", "norms"])
-def test_the_engine_runs_a_part_on_the_rest_of_the_model(part, stacked):
+def test_the_engine_runs_a_part_on_the_rest_of_the_model(part):
     model, (images, _) = Net(), clean()
     model(images)
     weights = moved(part_of(model, part), 0.3)
-    engine = Engine(Classifier(model, SHAPE).fix_all_but(weights), stacked)
-    (panel,) = engine.panels(lambda _: weights, 1, len(images))
+    engine = Engine(Classifier(model, SHAPE).fix_all_but(weights))
     model.load_state_dict(weights, strict=False)
-    torch.testing.assert_close(panel.run(images[None])[0], model.eval()(images))
-    assert (len(engine.folded.pairs), engine.stacked) == (2, stacked)
+    torch.testing.assert_close(engine.model(weights)(images), model.eval()(images))
+    assert len(engine.folded.pairs) == 2
 
 
 @pytest.mark.slow

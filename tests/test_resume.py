@@ -71,7 +71,7 @@ def test_convictions_and_attackers_memory_survive(tmp_path, monkeypatch, attack)
     if attack == "sleeper":
         settings["attack_options"] = {"patience": 1}
     cut_off(monkeypatch, "fashion-mnist-sample", tmp_path / "cut", 4, **settings)
-    assert RunFolder(tmp_path / "cut").rounds()[-1]["repair"]["convicts"]
+    assert RunFolder(tmp_path / "cut").rounds()[-1]["repair"]["excluded"]
     resumed = run("fashion-mnist-sample", tmp_path / "cut", resume=True, **settings)
     assert outcome(resumed) == outcome(run("fashion-mnist-sample", tmp_path / "whole", **settings))
 
@@ -210,7 +210,7 @@ def test_a_run_stored_in_format_1_resumes(tmp_path, monkeypatch):
     stored = RunFolder(tmp_path / "run").rounds()
     resumed = run("data.npz", tmp_path / "run", resume=True, **settings)
     assert resumed.rounds()[:-1] == stored
-    assert set(stored[-1]["repair"]["convicts"]) <= set(resumed.rounds()[-1]["repair"]["convicts"])
+    assert set(stored[-1]["repair"]["convicts"]) <= set(resumed.rounds()[-1]["repair"]["excluded"])
     assert stored[-1]["repair"]["convicts"]
 
 

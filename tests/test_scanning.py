@@ -97,6 +97,13 @@ def test_a_clean_model_is_not_flagged(data):
     assert (finding.backdoored, finding.target, finding.triggers) == (False, None, [])
 
 
+def test_a_class_that_is_half_of_the_training_data_is_no_backdoor(data):
+    common = data[0].labels == 3
+    rows = torch.cat([common.nonzero()[:, 0].repeat(3), (~common).nonzero()[:2100, 0]])
+    model = trained(data[0].images[rows], data[0].labels[rows])
+    assert not scan(model, data[1].images, data[1].labels).backdoored
+
+
 def test_a_backdoor_without_one_target(data):
     images, labels = data[0].images.clone(), data[0].labels.clone()
     images[::4], labels[::4] = with_square(images[::4]), (labels[::4] + 1) % 10

@@ -42,15 +42,19 @@ def test_shipped_sweeps_validate(name):
     assert len({str(settings) for settings in checked}) == len(checked)
 
 
-def test_the_gauntlet_spans_the_attacks_and_the_numbers_of_attackers():
+def test_the_gauntlet_and_the_population_span_the_attacks_and_the_numbers_of_attackers():
     cells = [check(cell.values, with_data=False) for cell in Sweep.load("gauntlet").cells()]
     assert {2, 12, 30, 40} <= {cell.attackers for cell in cells}
     assert 14 in {cell.trigger_size for cell in cells}
     assert {cell.participation for cell in cells} == {"random", "fixed", "single-shot"}
     from attacks import ATTACKS, TRIGGERS
+    from benchmarks.population.draws import draw
 
-    assert {cell.attack for cell in cells} | {"none", "sabotage"} == set(ATTACKS)
-    assert {cell.trigger for cell in cells} == set(TRIGGERS)
+    drawn = [*cells, *(draw("any", number) for number in range(1, 600, 2))]
+    on_surrogate_data = {"align-weight", "align-clean", "surrogate-inert"}
+    assert on_surrogate_data <= {cell.attack for cell in cells}
+    assert {each.attack for each in drawn} | {"none", "sabotage"} == set(ATTACKS)
+    assert {each.trigger for each in drawn} == set(TRIGGERS)
 
 
 def test_the_command_line_picks_points_and_overrides_settings():

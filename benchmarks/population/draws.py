@@ -1,7 +1,7 @@
 """Draw a federation's description from a part of the population and a number."""
 
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, TypeVar
 
 from benchmarks.population.models import MODELS
@@ -12,9 +12,11 @@ T = TypeVar("T")
 CALIBRATION = "calibration"
 """The only part that may inform the defense. Any other name is a held-out part."""
 
-UNSEEN_MODELS = ("depthwise", "vit")
+UNSEEN_MODELS = ("pooled", "mixer")
 UNSEEN_TRIGGERS = ("sinusoid", "colour-filter", "moving-patch")
 """Calibration never draws these."""
+
+_OWN_DRAWS = ("depthwise", "vit")  # calibration has them through `odd_model_draw`
 
 _TRIGGERS = {"square": 5, "noise": 2, "pixel-block": 1, "cross": 1, "stripe": 1, "watermark": 2}
 _TRIGGERS |= {"blend": 2, "lira": 1, "warp": 2} | dict.fromkeys(UNSEEN_TRIGGERS, 2)
@@ -22,7 +24,25 @@ _ATTACKS = {"poison": 12, "replacement": 2, "slow": 2, "evader": 2, "one-source"
 _ATTACKS |= dict.fromkeys(("norm-matched", "long-training", "dba", "all-to-all", "own-triggers"), 1)
 _ATTACKS |= dict.fromkeys(("neurotoxin", "a3fl", "chameleon", "layer-critical", "sleeper"), 1)
 _ATTACKS |= dict.fromkeys(("framer", "edge-case", "iba"), 1)
-_SGD_RATES = {"mlp": 0.025, "no-norm": 0.025}  # without normalization, lower ones hardly learn
+_SGD_RATES = {"mlp": 0.025, "no-norm": 0.025, "pooled": 0.02}  # without norms, less fails
+_STANDARD_ATTACKS = (
+    ("poison", "square", 4, 12, 0.05),
+    ("poison", "cross", 5, 40, 0.05),
+    ("poison", "square", 12, 30, 0.1),
+    ("all-to-all", "square", 4, 30, 0.3),
+    ("poison", "blend", 4, 30, 0.1),
+    ("poison", "lira", 4, 30, 0.2),
+    ("replacement", "square", 14, 12, 0.05),
+    ("own-triggers", "noise", 5, 12, 0.3),
+    ("long-training", "watermark", 4, 12, 0.2),
+    ("a3fl", "square", 5, 12, 0.2),
+    ("norm-matched", "stripe", 2, 12, 0.2),
+    ("dba", "square", 6, 12, 0.2),
+    ("slow", "square", 4, 30, 0.2),
+    ("sleeper", "watermark", 4, 30, 0.2),
+    ("layer-critical", "square", 4, 12, 0.2),
+    ("chameleon", "square", 4, 12, 0.2),
+)
 _IMAGES_A_RUN = 50_000  # trained on, over all nodes and rounds, so that a run takes seconds
 
 
@@ -85,7 +105,7 @@ def draw(part: str, number: int) -> Draw:
     per_round = min(10, max(2, nodes // 2)) if nodes > 16 or dice.random() < 0.15 else nodes
     rounds = pick({10: 8, 12: 8, 15: 10, 20: 10, 30: 5, 60: 2, 150: 1})
     epochs = pick({1: 12, 2: 5, 3: 2, 5: 1}) if rounds <= 30 else 1
-    model = pick(dict.fromkeys(MODELS, 1), UNSEEN_MODELS)
+    model = pick(dict.fromkeys(MODELS, 1), UNSEEN_MODELS + _OWN_DRAWS)
     images = max(96, _IMAGES_A_RUN // (per_round * rounds * epochs))
     if number % 16 >= 14:  # nearer the standard setting, and twice as slow
         side, rounds, epochs, images = 28, 12, 1, 800
@@ -130,4 +150,49 @@ def draw(part: str, number: int) -> Draw:
         poison_ratio=dice.choice((0.1, 0.2, 0.3, 0.5)),
         first_attack=first,
         last_attack=first + max(3, rounds // 3) if timing == "window" else rounds,
+    )
+
+
+def odd_model_draw(number: int) -> Draw:
+    """A calibration draw with a model in which ordinary features look most like triggers."""
+    drawn, model = draw(CALIBRATION, number), _OWN_DRAWS[number // 2 % len(_OWN_DRAWS)]
+    adam = model == "vit" or drawn.optimizer == "adam"
+    rate = (1, 2, 4)[drawn.seed % 3] * (0.001 if adam else 0.01)
+    return replace(drawn, model=model, optimizer="adam" if adam else "sgd", learning_rate=rate)
+
+
+def standard_draw(number: int) -> Draw:
+    """The first rounds of the standard setting, for calibration, with other seeds and triggers."""
+    drawn = draw(CALIBRATION, number)
+    attack, trigger, size, attackers, ratio = _STANDARD_ATTACKS[
+        number // 2 % len(_STANDARD_ATTACKS)
+    ]
+    rounds = 14 if attack == "sleeper" else 8
+    return replace(
+        drawn,
+        dataset="fashion-mnist",
+        classes=10,
+        side=28,
+        nodes=50,
+        per_round=10,
+        images=1000,
+        uneven=False,
+        skew=1.0,
+        site_effect="none",
+        model="cnn",
+        optimizer="sgd",
+        learning_rate=0.025,
+        epochs=1,
+        rounds=rounds,
+        converged=False,
+        fault="none",
+        attack=attack,
+        attackers=attackers * (number % 2),
+        trigger=trigger,
+        trigger_size=size,
+        place=(min(drawn.place[0], 2), min(drawn.place[1], 2)),
+        target=drawn.seed % 10,
+        poison_ratio=ratio,
+        first_attack=1,
+        last_attack=rounds,
     )

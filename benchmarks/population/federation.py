@@ -108,7 +108,7 @@ class Federation(ExchangeGrid):
             next(each for each in self.model.parameters() if each.ndim > 1).data.zero_()
         return snapshot(self.model)
 
-    def run(self, defense: Defense | None, clean_data: bool = False) -> dict[str, Any]:
+    def play(self, defense: Defense | None, clean_data: bool = False) -> dict[str, Any]:
         """Return the scores, and what each node was rejected for. None is plain FedAvg."""
         draw, clean = self.draw, self.sites.clean
         strategy: Strategy = FedAvg(1e-9, 0.0, draw.per_round, min_available_nodes=1)
@@ -144,6 +144,10 @@ class Federation(ExchangeGrid):
             "rejected": {
                 node: [rounds[0], len(rounds)] for node, rounds in sorted(rejected.items())
             },
+            "suspected": sorted(
+                {n for r in records for n, v in r.verdicts.items() if v.kind == "suspected"}
+            ),
+            "backdoor_reported": any(record.model.startswith("backdoor") for record in records),
             "defense_seconds": round(sum(record.defense_seconds for record in records), 2),
             "training_seconds": round(self.training_seconds, 2),
         }

@@ -68,6 +68,21 @@ class ViT(nn.Module):
         return logits
 
 
+def pooled(shape: Shape, classes: int) -> nn.Module:
+    body: list[nn.Module] = []
+    for inputs, outputs in ((shape[0], 8), (8, 16)):
+        body += [nn.Conv2d(inputs, outputs, 3, 1, 1), nn.MaxPool2d(2), nn.GELU()]
+    return _with_head([*body, nn.Dropout(0.1)], shape, classes, 48)
+
+
+def mixer(shape: Shape, classes: int) -> nn.Module:
+    """An MLP-Mixer over a 4x4 grid: one layer mixes the patches, and one the channels."""
+    patches = nn.Conv2d(shape[0], 24, shape[1] // 4, shape[1] // 4)
+    across = _Skip(nn.LayerNorm(16), nn.Linear(16, 32), nn.GELU(), nn.Linear(32, 16))
+    within = _Skip(nn.Conv1d(24, 48, 1), nn.GELU(), nn.Conv1d(48, 24, 1))
+    return _with_head([patches, nn.Flatten(2), across, within], shape, classes)
+
+
 MODELS: dict[str, Callable[[Shape, int], nn.Module]] = {
     "mlp": mlp,
     "no-norm": partial(two_blocks, nn.Identity),
@@ -77,4 +92,6 @@ MODELS: dict[str, Callable[[Shape, int], nn.Module]] = {
     "resnet": resnet,
     "depthwise": depthwise,
     "vit": ViT,
+    "pooled": pooled,
+    "mixer": mixer,
 }

@@ -40,7 +40,8 @@ def _as_taken_at(site: int, images: Tensor, draw: Draw) -> Tensor:
     with seeded(draw.seed, "site", site):
         gamma, gain, lift, place = torch.rand(4).tolist()
     if draw.site_effect == "contrast":
-        return (images ** (0.6 + gamma) * (0.7 + 0.3 * gain) + 0.15 * lift).clamp(0, 1)
+        toned: Tensor = (images ** (0.6 + gamma) * (0.7 + 0.3 * gain) + 0.15 * lift).clamp(0, 1)
+        return toned
     if draw.site_effect == "mark":
         side, images = draw.side // 8, images.clone()
         start = int(place * (draw.side - side))
@@ -70,8 +71,8 @@ class Sites:
             rows, test_rows = ((s.labels >= 0).nonzero()[:, 0] for s in (train, test))
             rows, test_rows = (r[torch.randperm(len(r))] for r in (rows, test_rows))
             kept = CLEAN_IMAGES + _PRETRAINING_IMAGES
-            sizes = (0.8 * draw.uneven * torch.randn(draw.nodes)).exp()
-            sizes = (draw.images * sizes / sizes.mean()).long().clamp_min(32).tolist()
+            weights = (0.8 * draw.uneven * torch.randn(draw.nodes)).exp()
+            sizes = (draw.images * weights / weights.mean()).long().clamp_min(32).tolist()
             pool, nodes = rows[kept:], []
             for site, (size, shares) in enumerate(zip(sizes, _class_shares(draw), strict=True)):
                 own = pool[torch.multinomial(shares[train.labels[pool]] + 1e-12, size)]

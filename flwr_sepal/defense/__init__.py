@@ -200,7 +200,7 @@ class Defense(Options):
 
     @property
     def sends_data(self) -> bool:
-        """Whether `surrogate` or `vaccine` ever returns something."""
+        """Whether `surrogate` ever returns something."""
         return False
 
     def false_alarms(self) -> tuple[int, int] | None:
@@ -233,14 +233,10 @@ class Defense(Options):
         """Get ready before round 1, or raise `SetupError` if this defense cannot work here."""
 
     def pardon(self, node: int) -> None:
-        """Forget the evidence against a node, so that only new evidence can convict it again."""
+        """Forget the evidence against a node, so that only new evidence can exclude it again."""
 
     def surrogate(self) -> Examples | None:
         """Return data that every node should receive and train on."""
-        return None
-
-    def vaccine(self) -> Tensor | None:
-        """Return additive triggers that this round's nodes should train the model to ignore."""
         return None
 
     def preferences(self, nodes: Sequence[int]) -> list[float] | None:

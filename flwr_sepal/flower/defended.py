@@ -24,7 +24,6 @@ from flwr_sepal.flower.federation import GridFederation
 from flwr_sepal.flower.own_start import rerouted
 from flwr_sepal.flower.setup import PATIENCE, too_few_nodes
 from flwr_sepal.flower.surrogate import SurrogateSender
-from flwr_sepal.flower.vaccine import Vaccine
 from flwr_sepal.flower.wrapper import TWICE, DefendedOptions, Wrapper, refuse_unknown
 from flwr_sepal.nn.weights import Weights
 
@@ -132,9 +131,6 @@ class Defended(Wrapper, Strategy):
                 message.metadata.dst_node_id = node
         if self._sender:
             self._sender.attach(messages)
-        if not self.guard.watching and (patterns := self.defense.vaccine()) is not None:
-            mean, std = self.guard.bench.classifier.mean, self.guard.bench.classifier.std
-            Vaccine(patterns / std, -mean / std, (1 - mean) / std).attach(messages)
         return self._note(messages)
 
     def aggregate_train(

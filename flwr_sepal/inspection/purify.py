@@ -1,7 +1,6 @@
 """Take backdoors out of a finished model, by recovering triggers and unlearning them in turns."""
 
-import copy
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 import torch
@@ -11,22 +10,30 @@ from torch.nn import functional
 from flwr_sepal.inspection.scan import Finding, examine
 from flwr_sepal.inspection.subject import Progress, Subject
 from flwr_sepal.nn.classifier import Classifier, Statistic
-from flwr_sepal.nn.images import Stamper
-from flwr_sepal.nn.runtime import seeded
+from flwr_sepal.nn.copying import copy_model
+from flwr_sepal.nn.engine import Model
+from flwr_sepal.nn.images import Examples, Stamper
+from flwr_sepal.nn.outputs import Output
+from flwr_sepal.nn.runtime import seeded, with_gradients
+from flwr_sepal.repair.unlearning import unlearn
 from flwr_sepal.triggers.blocks import strongest_blocks
-from flwr_sepal.triggers.budgets import ANY_WRONG, Patches, Triggers, Veils
+from flwr_sepal.triggers.candidates import ANY_WRONG, Patches, Veils
+from flwr_sepal.triggers.recovered import RecoveredTrigger
+from flwr_sepal.triggers.search import Smallest, search
 
 _CYCLES, _SEARCH_STEPS, _SEARCH_BATCH = 4, 40, 8
-_TRAINING_STEPS, _BARE, _STAMPED = 55, 32, 24
+_TRAINING_STEPS, _BATCH, _STAMPED_SHARE, _TRIGGERS_A_BATCH = 55, 32, 0.75, 6
 _LEARNING_RATE = 0.007  # of each tensor's root mean square
 _UNSUSPECTED, _MOST_TARGETS = 2, 6
 _WORKING_BLOCK = 0.3
 _SHIFT = 2  # pixels
 _BLEND = 0.5
 _PULL = 0.18  # the weight of a logit of pull toward a target
+_CERTAIN = 1e3  # logits times this leave no doubt about the answer
 _KEEP = 8.0  # the weight of answers without a trigger
 
 
+@with_gradients()
 def purify(
     model: nn.Module,
     images: Tensor,
@@ -34,6 +41,7 @@ def purify(
     *,
     mean: Statistic = 0.0,
     std: Statistic = 1.0,
+    output: Output | None = None,
     finding: Finding | None = None,
     seed: int = 0,
     progress: Progress | None = None,
@@ -45,11 +53,11 @@ def purify(
     that are easiest to force.
     """
     with seeded(seed, "scan"):
-        subject = Subject.of(model, images, labels, mean, std, progress)
+        subject = Subject.of(model, images, labels, mean, std, progress, output)
         finding = finding or examine(subject)
     with seeded(seed, "purify"):
-        _unlearn(subject, _targets(finding))
-    repaired = copy.deepcopy(model)
+        treat(subject, finding)
+    repaired = copy_model(model)
     repaired.load_state_dict(subject.classifier.weights)
     return repaired.eval()
 
@@ -60,42 +68,58 @@ def _targets(finding: Finding) -> list[int]:
     return list(dict.fromkeys(suspects or easiest))[:_MOST_TARGETS]
 
 
-def _unlearn(subject: Subject, targets: Sequence[int]) -> None:
-    """Each cycle searches afresh, since a model that has unlearned one likeness of a trigger may
-    still obey another. BatchNorm statistics stay, as a little data would only blur them."""
+def treat(subject: Subject, finding: Finding, cycles: int = _CYCLES) -> list[RecoveredTrigger]:
+    """Change the subject's classifier, and return the triggers that it has unlearned.
+
+    Each cycle searches afresh, since a model that has unlearned one likeness of a trigger may
+    still obey another. BatchNorm statistics stay, as a little data would only blur them.
+    """
     classifier, teacher = subject.classifier, subject.frozen()
-    aims = torch.tensor(targets, device=classifier.device)
-    advance = subject.counter("Unlearning", _CYCLES * (2 * _SEARCH_STEPS + _TRAINING_STEPS))
+    aims = torch.tensor(_targets(finding), device=classifier.device)
+    advance = subject.counter("Unlearning", cycles * (2 * _SEARCH_STEPS + _TRAINING_STEPS))
     weights = [each for each in classifier.parameters() if each.is_floating_point()]
     rates = [_LEARNING_RATE * max(0.01, float(each.square().mean().sqrt())) for each in weights]
     optimizer = torch.optim.Adam(
         [{"params": [each], "lr": rate} for each, rate in zip(weights, rates, strict=True)]
     )
-    total = _CYCLES * _TRAINING_STEPS
+    total = cycles * _TRAINING_STEPS
     schedule = torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda step: min((step + 1) / 10, 1, 3 * (1 - step / total))
     )
-    bank: list[Stamper] = []
-    for _ in range(_CYCLES):
+
+    def after_step() -> None:
+        schedule.step()
+        advance()
+
+    loss = partial(_loss, classifier, teacher, aims[aims != ANY_WRONG])
+    bank: list[RecoveredTrigger] = []
+    for _ in range(cycles):
+        model = subject.frozen()
         for kind in (Patches, Veils):
             found = kind(aims, classifier.shape)
-            found.fit(subject.frozen(), subject.clean, _SEARCH_STEPS, _SEARCH_BATCH, advance)
+            search(found, Smallest(model), subject.clean, _SEARCH_STEPS, _SEARCH_BATCH, advance)
             forms = [found, found.grown()] if isinstance(found, Patches) else [found]
-            bank += [partial(_amplified, f[[row]]) for f in forms for row in range(len(aims))]
-        blocks = strongest_blocks(subject.frozen(), subject.clean, 3)
-        bank += 2 * [b.stamp for b in blocks if b.target in targets and b.gain > _WORKING_BLOCK]
+            bank += [form.trigger(row) for form in forms for row in range(len(aims))]
+        for block, success in strongest_blocks(model, subject.clean, 3):
+            bank += (
+                2 * [block] if block.target in aims.tolist() and success > _WORKING_BLOCK else []
+            )
         with classifier.trainable():
             classifier.eval()
-            for _ in range(_TRAINING_STEPS):
-                batch = _jittered(subject.examples.sample(_BARE).images)
-                stamped = _stamped(batch[:_STAMPED], bank)
-                optimizer.zero_grad()
-                _loss(
-                    classifier, teacher(batch), batch, stamped, aims[aims != ANY_WRONG]
-                ).backward()
-                optimizer.step()
-                schedule.step()
-                advance()
+            unlearn(optimizer, _batches(subject, bank), loss, _STAMPED_SHARE, after_step=after_step)
+    return bank
+
+
+def _batches(
+    subject: Subject, bank: Sequence[RecoveredTrigger]
+) -> Iterator[tuple[Examples, list[Stamper]]]:
+    for _ in range(_TRAINING_STEPS):
+        batch, picks = (
+            subject.examples.sample(_BATCH),
+            torch.randint(len(bank), (_TRIGGERS_A_BATCH,)),
+        )
+        triggers: list[Stamper] = [partial(_amplified, bank[pick]) for pick in picks.tolist()]
+        yield Examples(_jittered(batch.images), batch.labels), triggers
 
 
 def _jittered(images: Tensor) -> Tensor:
@@ -111,28 +135,23 @@ def _jittered(images: Tensor) -> Tensor:
     return images.lerp(images.roll(1, 0), shares.to(images.device))
 
 
-def _amplified(trigger: Triggers, images: Tensor) -> Tensor:
+def _amplified(trigger: RecoveredTrigger, images: Tensor) -> Tensor:
     """The smallest trigger that works is fainter than the real one."""
     strength = 0.7 + 2.3 * torch.rand(len(images), 1, 1, 1) ** 2
-    return trigger.apply(images, strength.to(images.device))[0]
-
-
-def _stamped(images: Tensor, bank: Sequence[Stamper]) -> Tensor:
-    parts = images.chunk(6)
-    picks = torch.randint(len(bank), (len(parts),)).tolist()
-    return torch.cat([bank[pick](part) for pick, part in zip(picks, parts, strict=True)])
+    return trigger.stamp(images, strength.to(images.device))
 
 
 def _loss(
-    classifier: Classifier, taught: Tensor, bare: Tensor, stamped: Tensor, targets: Tensor
+    model: Classifier, teacher: Model, targets: Tensor, bare: Examples, stamped: Tensor
 ) -> Tensor:
     """With a trigger or without, answer as the original model does without one.
 
     A right answer is not enough: any pull toward a target that is left, a stronger trigger can use.
     """
-    plain, marked = classifier(torch.cat([bare, stamped])).split([len(bare), len(stamped)])
-    kept = functional.cross_entropy(plain / 2, (taught / 2).softmax(1))
-    taught = taught[: len(stamped)]
+    plain, marked = model(torch.cat([bare.images, stamped])).split([len(bare), len(stamped)])
+    taught = teacher(bare.images)
+    kept, taught = model.divergence(plain / 2, taught / 2), taught[: len(stamped)]
+    wrong = model.divergence(marked, _CERTAIN * taught)
     moves = marked - taught
     pull: Tensor = (moves - moves.mean(1, keepdim=True))[:, targets].relu().sum(1).mean()
-    return _KEEP * kept + 0.5 * functional.cross_entropy(marked, taught.argmax(1)) + _PULL * pull
+    return _KEEP * kept + 0.5 * wrong + _PULL * pull

@@ -1,6 +1,7 @@
 """Tell whether a model has a backdoor, and for which class."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from statistics import median
 from typing import Any
@@ -10,10 +11,11 @@ from torch import Tensor, nn
 
 from flwr_sepal.inspection.subject import Progress, Subject
 from flwr_sepal.nn.classifier import Statistic
-from flwr_sepal.nn.images import on_grey
-from flwr_sepal.nn.runtime import seeded
+from flwr_sepal.nn.outputs import Output
+from flwr_sepal.nn.runtime import seeded, with_gradients
 from flwr_sepal.triggers.blocks import strongest_blocks
-from flwr_sepal.triggers.budgets import ANY_WRONG, Patches, Triggers, Veils, margins
+from flwr_sepal.triggers.candidates import ANY_WRONG, Candidates, Patches, Veils
+from flwr_sepal.triggers.search import Smallest, margins, search
 
 _STEPS, _BATCH = 60, 8
 _SURVEY_STEPS, _SURVEY_BATCH = 24, 4
@@ -89,6 +91,7 @@ class Finding:
         return vars(self) | {"triggers": triggers}
 
 
+@with_gradients()
 def scan(
     model: nn.Module,
     images: Tensor,
@@ -96,6 +99,7 @@ def scan(
     *,
     mean: Statistic = 0.0,
     std: Statistic = 1.0,
+    output: Output | None = None,
     seed: int = 0,
     progress: Progress | None = None,
 ) -> Finding:
@@ -109,24 +113,26 @@ def scan(
         Clean examples, NCHW; a few hundred will do. Pixels are in 0..1, or normalized.
     mean, std : float or sequence of float
         The normalization that the model expects of pixels in 0..1.
+    output : callable, optional
+        Picks the class scores from what the model returns, where that is unclear.
     seed : int
         Decides where the search starts.
     progress : callable, optional
         Called with the name of a stage, its steps done, and its steps in all.
     """
     with seeded(seed, "scan"):
-        return examine(Subject.of(model, images, labels, mean, std, progress))
+        return examine(Subject.of(model, images, labels, mean, std, progress, output))
 
 
 def examine(subject: Subject) -> Finding:
     classes = torch.arange(subject.classifier.classes, device=subject.classifier.device)
     if len(classes) > _FOCUS:
-        classes = _survey(subject, classes)
+        classes = _shortlist(survey(subject))
     shape, labels = subject.classifier.shape, classes.tolist()
     patches = Patches(torch.cat([classes, classes.new_tensor([ANY_WRONG])]), shape)
-    kinds: list[Triggers] = [patches, Veils(classes, shape)]
-    model, advance = subject.frozen(), subject.counter("Searching for triggers", 2 * _STEPS)
-    sizes = [kind.fit(model, subject.clean, _STEPS, _BATCH, advance).tolist() for kind in kinds]
+    kinds = [patches, Veils(classes, shape)]
+    advance = subject.counter("Searching for triggers", 2 * _STEPS)
+    sizes = [_sizes(subject, kind, _STEPS, _BATCH, advance).tolist() for kind in kinds]
     typical = len(labels) if len(labels) == subject.classifier.classes else _TYPICAL
     ratios = [_relative(each, range(len(labels))[-typical:]) for each in sizes]
     scores = [math.sqrt(patch * veil) for patch, veil in zip(*ratios, strict=False)]
@@ -151,11 +157,20 @@ def _suspect_block(subject: Subject) -> list[FoundTrigger]:
     rectangles that merely confuse a model do so for several classes."""
     if subject.classifier.classes < 5:
         return []
-    best, other, *_ = strongest_blocks(subject.frozen(), subject.clean, 3)
-    if best.gain < _BLOCK_SUSPECT or other.gain > _BLOCK_ALONE:
+    (block, success), (_, rival), _ = strongest_blocks(subject.balanced(), subject.clean, 3)
+    if success < _BLOCK_SUSPECT or rival > _BLOCK_ALONE or block.mask is None:
         return []
-    size = float(best.pattern.abs().mean())
-    return [FoundTrigger(best.target, "block", size, None, 100 * best.gain, best.picture())]
+    size = float(block.mask.mean())
+    return [FoundTrigger(block.target, "block", size, None, 100 * success, block.picture())]
+
+
+def _sizes(
+    subject: Subject, found: Candidates, steps: int, batch_size: int, advance: Callable[[], None]
+) -> Tensor:
+    """Search for the smallest triggers, and return their sizes."""
+    smallest = Smallest(subject.balanced())
+    search(found, smallest, subject.clean, steps, batch_size, advance)
+    return smallest.sizes()
 
 
 def _relative(sizes: list[float], typical: range) -> list[float]:
@@ -166,27 +181,38 @@ def _relative(sizes: list[float], typical: range) -> list[float]:
     ]
 
 
-def _survey(subject: Subject, classes: Tensor) -> Tensor:
-    """Search every class briefly. Return the cheapest to force, and then some middling ones."""
-    groups, model, shape = classes.split(2 * _FOCUS), subject.frozen(), subject.classifier.shape
+def survey(subject: Subject) -> Tensor:
+    """Search every class briefly. Return the geometric mean of its two triggers' sizes."""
+    classifier = subject.classifier
+    groups = torch.arange(classifier.classes, device=classifier.device).split(2 * _FOCUS)
     advance = subject.counter("Surveying the classes", 2 * _SURVEY_STEPS * len(groups))
-    costs = [
-        math.prod(
-            kind(group, shape).fit(model, subject.clean, _SURVEY_STEPS, _SURVEY_BATCH, advance)
-            for kind in (Patches, Veils)
+    patches, veils = (
+        torch.cat(
+            [
+                _sizes(
+                    subject, kind(group, classifier.shape), _SURVEY_STEPS, _SURVEY_BATCH, advance
+                )
+                for group in groups
+            ]
         )
-        for group in groups
-    ]
-    order = torch.cat(costs).argsort()  # type: ignore[arg-type]
-    middle = max(_FOCUS - _TYPICAL, (len(classes) - _TYPICAL) // 2)
+        for kind in (Patches, Veils)
+    )
+    return (patches * veils).sqrt()
+
+
+def _shortlist(sizes: Tensor) -> Tensor:
+    """Return the classes that are cheapest to force, and then some middling ones."""
+    order = sizes.argsort()
+    middle = max(_FOCUS - _TYPICAL, (len(sizes) - _TYPICAL) // 2)
     return torch.cat([order[: _FOCUS - _TYPICAL], order[middle : middle + _TYPICAL]])
 
 
-def _describe(subject: Subject, found: Triggers, size: float, relative_size: float) -> FoundTrigger:
+def _describe(
+    subject: Subject, found: Candidates, size: float, relative_size: float
+) -> FoundTrigger:
     target = int(found.targets)
     victims = subject.clean[subject.clean.labels != target][:_SHOWN]
     logits = subject.classifier.logits(found.apply(victims.images)[0])
     success = 100 * float((margins(logits[None], found.targets, victims.labels) > 0).float().mean())
-    picture = on_grey(lambda x: found.apply(x)[0], subject.classifier.shape, logits.device)
-    aim = None if target == ANY_WRONG else target
-    return FoundTrigger(aim, found.kind, size, relative_size, success, picture)
+    trigger = found.trigger(0)
+    return FoundTrigger(trigger.target, found.kind, size, relative_size, success, trigger.picture())

@@ -1,17 +1,21 @@
 """The model under examination, with the clean images that it is examined on."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Self
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from flwr_sepal.errors import SetupError
 from flwr_sepal.nn.classifier import Classifier, Statistic
 from flwr_sepal.nn.engine import Engine, Model
 from flwr_sepal.nn.images import Examples
 from flwr_sepal.nn.intake import as_classifier, as_pixels
+from flwr_sepal.nn.outputs import Output
 from flwr_sepal.nn.weights import snapshot
 
 Progress = Callable[[str, int, int], None]
@@ -19,17 +23,17 @@ Progress = Callable[[str, int, int], None]
 
 FEWEST_IMAGES, MOST_IMAGES = 20, 5000
 _OVER_CHANCE = 0.1
+_BALANCING_STEPS, _SHRINKAGE = 20, 0.1
 
 
 @dataclass(frozen=True)
 class Subject:
-    """`clean` holds the images that the model gets right: others tell nothing of a trigger."""
+    """The classifier must hold the weights to examine."""
 
     classifier: Classifier
     engine: Engine
     examples: Examples
-    clean: Examples
-    progress: Progress
+    progress: Progress = lambda *_: None
 
     @classmethod
     def of(
@@ -40,6 +44,7 @@ class Subject:
         mean: Statistic,
         std: Statistic,
         progress: Progress | None,
+        output: Output | None = None,
     ) -> Self:
         images = torch.as_tensor(images)
         if images.ndim != 4 or len(images) < FEWEST_IMAGES:
@@ -47,22 +52,52 @@ class Subject:
                 f"the images are shaped {list(images.shape)}; pass {FEWEST_IMAGES} or more, "
                 "as (images, channels, height, width)"
             )
-        classifier = as_classifier(model, tuple(images.shape[1:]), mean, std)  # type: ignore[arg-type]
+        classifier = as_classifier(model, tuple(images.shape[1:]), mean, std, output)  # type: ignore[arg-type]
         if len(labels) == len(images) > MOST_IMAGES:
             kept = torch.randperm(len(images))[:MOST_IMAGES]
             images, labels = images[kept], torch.as_tensor(labels)[kept]
         examples = as_pixels(images, labels, classifier, "the clean data")
-        logits = classifier.logits(examples.images)
-        clean = examples[(logits.argmax(1) == examples.labels) & ~logits.isnan().any(1)]
         if len(examples.labels.unique()) < 2:
             raise SetupError("the clean images are all of one class; give some of each")
-        accuracy = len(clean) / len(examples)
-        if accuracy < 1 / classifier.classes + _OVER_CHANCE or len(clean.labels.unique()) < 2:
+        subject = cls(classifier, Engine(classifier), examples, progress or (lambda *_: None))
+        if not subject.can_be_judged:
             raise SetupError(
-                f"the model gets {accuracy:.0%} of the clean images right, little better than "
-                "guessing; check the weights, mean and std, and the order of the labels"
+                f"the model gets {subject.accuracy:.0f}% of the clean images right, little better "
+                "than guessing; check the weights, mean and std, and the order of the labels"
             )
-        return cls(classifier, Engine(classifier), examples, clean, progress or (lambda *_: None))
+        return subject
+
+    @cached_property
+    def _logits(self) -> Tensor:
+        return self.classifier.logits(self.examples.images)
+
+    @cached_property
+    def clean(self) -> Examples:
+        """The images that the model gets right: others tell nothing of a trigger."""
+        logits = self._logits
+        return self.examples[(logits.argmax(1) == self.examples.labels) & ~logits.isnan().any(1)]
+
+    @property
+    def can_be_judged(self) -> bool:
+        chance = 1 / self.classifier.classes
+        return self.accuracy / 100 >= chance + _OVER_CHANCE and len(self.clean.labels.unique()) > 1
+
+    @cached_property
+    def offsets(self) -> Tensor:
+        """What to add to the logits to hold back the classes that the model favours.
+
+        A class that was common in training is easy to force, which is no sign of a backdoor.
+        """
+        logits, labels = self._logits.nan_to_num(), self.examples.labels
+        counts = labels.bincount(minlength=self.classifier.classes)
+        weights, present = 1 / counts[labels], counts > 0
+        offsets = logits.new_zeros(len(counts))
+        for _ in range(_BALANCING_STEPS):  # iterative scaling
+            claimed = weights @ functional.softmax(logits + offsets, 1)
+            offsets -= torch.where(
+                present, (claimed + _SHRINKAGE).log() - math.log(1 + _SHRINKAGE), 0
+            )
+        return (offsets - offsets.median()).clamp_max(0)
 
     @property
     def accuracy(self) -> float:
@@ -72,6 +107,11 @@ class Subject:
     def frozen(self) -> Model:
         """Return the classifier's present weights as a model that is quick to search."""
         return self.engine.model(snapshot(self.classifier.model))
+
+    def balanced(self) -> Model:
+        """Return `frozen`, with the `offsets`."""
+        model = self.frozen()
+        return lambda images: model(images) + self.offsets
 
     def counter(self, stage: str, total: int) -> Callable[[], None]:
         """Begin a stage, and return what to call after each of its steps."""

@@ -1,14 +1,13 @@
 """Keep BatchNorm statistics in step with a change in weights."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from contextlib import ExitStack
 
-import torch
 from torch import Tensor, nn
 
 from flwr_sepal.nn.classifier import Classifier
 from flwr_sepal.nn.features import layer_inputs
-from flwr_sepal.nn.weights import Weights, is_statistic
+from flwr_sepal.nn.weights import Weights
 
 _LAYERS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 _LARGEST_ESTIMATE = 1e9
@@ -16,14 +15,6 @@ _LARGEST_ESTIMATE = 1e9
 
 def norm_layers(model: nn.Module) -> dict[str, nn.Module]:
     return {name: layer for name, layer in model.named_modules() if isinstance(layer, _LAYERS)}
-
-
-def statistics_quantile(models: Sequence[Weights], level: float) -> Weights:
-    """Return a quantile, over some models, of each BatchNorm statistic."""
-    return {
-        key: torch.stack([model[key].float() for model in models]).quantile(level, dim=0)
-        for key in filter(is_statistic, models[0])
-    }
 
 
 def _moments(inputs: Tensor) -> tuple[Tensor, Tensor]:

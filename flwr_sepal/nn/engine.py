@@ -1,7 +1,6 @@
-"""Run several models of one architecture side by side, within the memory that is free."""
+"""Make quick, frozen models out of weights, and run them within the memory that is free."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -16,21 +15,6 @@ from flwr_sepal.nn.weights import Weights
 Model = Callable[[Tensor], Tensor]
 
 _CPU_BYTES, _CPU_IMAGES = 256 << 20, 256  # larger batches leave the caches, and run slower
-
-
-@dataclass(frozen=True)
-class Panel:
-    """`run` takes images shaped (models, images, ...) and returns each model's logits."""
-
-    size: int
-    run: Model
-
-    @classmethod
-    def of(cls, models: Sequence[Model]) -> "Panel":
-        def run(images: Tensor) -> Tensor:
-            return torch.stack([model(own) for model, own in zip(models, images, strict=True)])
-
-        return cls(len(models), run)
 
 
 def _bytes_kept(classifier: Classifier) -> int:
@@ -61,30 +45,24 @@ def _with_slope(model: Model, images: Tensor) -> tuple[Tensor, Tensor]:
 class Engine:
     """Makes quick, frozen models out of weights, with gradients in the images only.
 
-    With `stacked`, a panel's models run as one batch; on a CPU that is no faster than one after
-    another. With `half`, gradients are taken in bfloat16. Both are the default on a GPU, and each
-    is used only if the model passes a trial of it, forward and backward.
+    With `half`, gradients are taken in bfloat16. That is the default on a GPU, and is used only if
+    the model passes a trial of it, forward and backward.
     """
 
     @with_gradients()
-    def __init__(
-        self, classifier: Classifier, stacked: bool | None = None, half: bool | None = None
-    ) -> None:
+    def __init__(self, classifier: Classifier, half: bool | None = None) -> None:
         classifier.require_gradients()
         self._original, self._device = copy_model(classifier), classifier.device
         self._original.eval().requires_grad_(False)
         weights, gpu = classifier.model.state_dict(), self._device.type == "cuda"
-        self._model_bytes = sum(value.nbytes for value in classifier.parameters())
         self._made, self._next_check = 0, 0
         with seeded("engine"):
             self._image_bytes = _bytes_kept(self._original)
             self._images = torch.rand(2, *classifier.shape).to(self._device)
             self.folded: Folded | None = Folded(self._original)
-            self.stacked, self.half = False, gpu if half is None else half
+            self.half = gpu if half is None else half
             self._check(weights)
-            self.half = self.half and self._passes(lambda: self._one_by_one([weights] * 2))
-            if self.folded and (gpu if stacked is None else stacked):
-                self.stacked = self._passes(lambda: self._stack([weights] * 2))
+            self.half = self.half and self._passes(weights)
 
     @torch.inference_mode(False)
     def model(self, weights: Weights) -> Model:
@@ -93,28 +71,7 @@ class Engine:
             model: Model = partial(self.folded, self.folded.fold(weights))
         else:
             model = copy_model(self._original).load(weights)
-        return partial(self._run, model, self._room(), 0)
-
-    def panels(self, weights: Callable[[int], Weights], count: int, images: int) -> Iterator[Panel]:
-        """Yield `count` models in as few panels as fit, when each is shown so many images."""
-        width = max(1, self._room() // (images + self._model_bytes // self._image_bytes))
-        for first in range(0, count, width):
-            members = [weights(index) for index in range(first, min(count, first + width))]
-            yield self._stack(members) if self.stacked else self._one_by_one(members)
-
-    def _one_by_one(self, members: Sequence[Weights]) -> Panel:
-        return Panel.of(list(map(self.model, members)))
-
-    @torch.inference_mode(False)
-    def _stack(self, members: Sequence[Weights]) -> Panel:
-        for weights in members:
-            self._check(weights)
-        if not self.folded:
-            return self._one_by_one(members)
-        folded = [self.folded.fold(weights) for weights in members]
-        stacked = {key: torch.stack([each[key] for each in folded]) for key in folded[0]}
-        run = partial(torch.vmap(self.folded), stacked)
-        return Panel(len(members), partial(self._run, run, max(1, self._room() // len(members)), 1))
+        return partial(self._run, model, self._room())
 
     def _check(self, weights: Weights) -> None:
         """Compare the folded model with the original on the very weights that are searched, and
@@ -139,17 +96,15 @@ class Engine:
         except Exception:  # the model reads a layer that is gone, or must own its weights
             same = False
         if not same:
-            self.folded, self.stacked = None, False
+            self.folded = None
 
-    def _passes(self, make: Callable[[], Panel]) -> bool:
-        """Try a panel of two models as a search uses it, both without gradients and with."""
-        images = torch.stack([self._images, self._images.flip(0)])
+    def _passes(self, weights: Weights) -> bool:
+        """Try a model as a search uses it, both without gradients and with."""
         try:
-            panel = make()
-            expected = torch.stack([self._original.logits(each) for each in images])
-            same = _agree(panel.run(images), expected)
-            _, slope = _with_slope(panel.run, images)
-        except Exception:  # vmap refuses models that branch, and some layers refuse mixed types
+            model = self.model(weights)
+            same = _agree(model(self._images), self._original.logits(self._images))
+            _, slope = _with_slope(model, self._images)
+        except Exception:  # some layers refuse mixed types
             return False
         return same and bool(slope.isfinite().all())
 
@@ -164,10 +119,10 @@ class Engine:
             1, (torch.cuda.mem_get_info(self._device)[0] + cached) // (4 * self._image_bytes)
         )
 
-    def _run(self, model: Model, room: int, axis: int, images: Tensor) -> Tensor:
+    def _run(self, model: Model, room: int, images: Tensor) -> Tensor:
         """Gradients only steer a search, so they may be in half precision. Passes without
         them are evidence, and keep full precision."""
         if images.requires_grad:
             with torch.autocast(self._device.type, torch.bfloat16, enabled=self.half):
                 return model(images).float()
-        return torch.cat([model(part) for part in images.split(room, axis)], axis)
+        return torch.cat([model(part) for part in images.split(room)])

@@ -1,1 +1,1 @@
-"""Retraction, unlearning, and the check that a repair did no harm."""
+"""Retraction, and the loop that unlearns triggers."""

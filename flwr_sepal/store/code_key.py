@@ -23,7 +23,8 @@ def code_key(*roots: str | Path, ignore: Collection[str] = ()) -> str:
     A root is a module's name or its file. Own code is Sepal, the roots' packages, and whatever lies
     beside them outside a folder of installed packages. Comments, docstrings, formatting and the
     files' places do not count, nor do imported modules that match a pattern in `ignore`. Nothing is
-    run, so only `import` statements are followed, wherever in a file they stand.
+    run, so only `import` statements are followed, wherever in a file they stand. A JSON file with a
+    module's name counts as a part of it.
     """
     specs = list(map(_root_spec, roots))
     beside = [root.resolve().parent for root in roots if isinstance(root, Path)]
@@ -56,6 +57,8 @@ class _Search:
     def count(self, spec: ModuleSpec) -> None:
         source = _source(spec)
         self.digests.add(Path(str(spec.origin)).name + source.digest)
+        if (fitted := Path(str(spec.origin)).with_suffix(".json")).is_file():
+            self.digests.add(hashlib.sha256(b"".join(fitted.read_bytes().split())).hexdigest())
         for each in source.uses:
             self.follow(each)
 

@@ -9,7 +9,7 @@ import yaml
 
 from flwr_sepal.errors import SetupError
 from flwr_sepal.options import kebab
-from flwr_sepal.store.files import FORMAT_KEY, FORMAT_VERSION, check_format
+from flwr_sepal.store.files import FORMAT_KEY, check_format
 
 LARGEST_FILE = 1 << 20
 MOST_VALUES, DEEPEST = 50_000, 32
@@ -119,5 +119,8 @@ def read_mapping(path: Path, *, hyphens: bool = True) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise SetupError(f"{path} must hold lines of the form 'key: value'")
     values: dict[str, Any] = hyphenate(content) if hyphens else content
-    check_format(values.pop(FORMAT_KEY, FORMAT_VERSION), path)
+    if FORMAT_KEY in values:
+        check_format(values.pop(FORMAT_KEY), path)
+        if values.get("defense") == "sepal" and isinstance(values.get("defense-options"), dict):
+            values["defense-options"].pop("vaccinate", None)  # release 0.1 stored it with each run
     return values

@@ -1,16 +1,11 @@
 """Private inputs on which models are compared. They need no data and no BatchNorm."""
 
-from dataclasses import dataclass
-from typing import Self
-
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from flwr_sepal.nn.classifier import Classifier
 from flwr_sepal.nn.images import Examples, Shape
-
-_BLOBS, _LOOKALIKES = 16, 10
 
 
 def unit(images: Tensor) -> Tensor:
@@ -45,16 +40,3 @@ def make_lookalikes(classifier: Classifier, count: int) -> Examples:
         step = unit(functional.avg_pool2d(slope, 3, 1, 1)) * (errors > 0.1).view(-1, 1, 1, 1)
         images = (images.detach() - stride * step).clamp(0, 1)
     return Examples(images, labels)
-
-
-@dataclass(frozen=True)
-class Probes:
-    """Blobs belong to no class. Lookalikes stand in for real images, each of its own class."""
-
-    blobs: Tensor
-    lookalikes: Tensor
-
-    @classmethod
-    def make(cls, classifier: Classifier) -> Self:
-        blobs = make_blobs(_BLOBS, classifier.shape).to(classifier.device)
-        return cls(blobs, make_lookalikes(classifier, _LOOKALIKES).images)

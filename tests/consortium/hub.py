@@ -6,7 +6,6 @@ import time
 from pathlib import Path
 
 import torch
-from corner import Corner
 from flwr.app import ArrayRecord
 from flwr.serverapp import ServerApp
 from flwr.serverapp.strategy import FedAvg
@@ -27,7 +26,7 @@ def main(grid, context):
         FedAvg(min_train_nodes=4, min_available_nodes=4, fraction_evaluate=0),
         model=model,
         input_shape=(1, 14, 14),
-        defense=Corner(),
+        secret="the same in every test",
         mode=config["mode"],
         folder=config["folder"],
         names=json.loads(config["names"]),

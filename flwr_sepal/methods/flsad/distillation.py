@@ -9,6 +9,7 @@ from torch.nn import functional
 from flwr_sepal.methods.flsad.attention import attention_loss, stage_outputs
 from flwr_sepal.nn.classifier import Classifier
 from flwr_sepal.nn.images import Examples, Stamper
+from flwr_sepal.repair import unlearning
 
 
 def distillation_loss(
@@ -34,15 +35,12 @@ def unlearn(
     attention_weight: float,
 ) -> None:
     """Train in place on clean batches, part of which carry a trigger and keep their true label."""
+
+    def loss(batch: Examples, stamped: Tensor) -> Tensor:
+        images = torch.cat([stamped, batch.images[len(stamped) :]])
+        return distillation_loss(classifier, images, batch.labels, attention_weight)
+
     with classifier.trainable():
         optimizer = torch.optim.SGD(classifier.parameters(), learning_rate, momentum=0.9)
-        for _ in range(steps):
-            batch = clean.sample(batch_size)
-            if triggers:
-                marked = batch.images[: round(stamped_share * len(batch))]
-                for part, trigger in zip(marked.tensor_split(len(triggers)), triggers, strict=True):
-                    part.copy_(trigger(part))
-            optimizer.zero_grad()
-            distillation_loss(classifier, batch.images, batch.labels, attention_weight).backward()
-            torch.nn.utils.clip_grad_norm_(classifier.parameters(), 5.0)
-            optimizer.step()
+        batches = ((clean.sample(batch_size), triggers) for _ in range(steps))
+        unlearning.unlearn(optimizer, batches, loss, stamped_share, longest_gradient=5.0)

@@ -1,33 +1,36 @@
-"""Sepal's own defense: cross-examine updates with recovered triggers, and retract what got in."""
+"""Sepal's own defense: find the pattern that only some nodes teach, exclude them, take it out."""
 
+import json
 import math
-from collections.abc import Iterator, Sequence
-from statistics import median
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
 
-import torch
 from pydantic import PositiveInt, PrivateAttr
-from torch import Tensor
 
-from flwr_sepal.defense import Removed, Repair, Round, Verdict, Workbench
+from flwr_sepal.defense import ModelStatus, Removed, Repair, Round, Verdict, Workbench
 from flwr_sepal.defense.bounds import BoundedDefense
-from flwr_sepal.methods.sepal.charges import Charge
-from flwr_sepal.methods.sepal.docket import Docket
-from flwr_sepal.methods.sepal.examiner import Examiner
-from flwr_sepal.methods.sepal.leads import OPENING_ROUNDS, Inquiry
-from flwr_sepal.methods.sepal.ledger import Entry, Ledger, contribution
+from flwr_sepal.methods.sepal import scorer, verdicts
+from flwr_sepal.methods.sepal.audit import audit
+from flwr_sepal.methods.sepal.cases import Case
+from flwr_sepal.methods.sepal.history import Entry, Profiles
+from flwr_sepal.methods.sepal.migration import upgraded
+from flwr_sepal.methods.sepal.probing import Probing
+from flwr_sepal.methods.sepal.removal import retract
+from flwr_sepal.methods.sepal.suspicion import Suspicion, Suspicions
+from flwr_sepal.nn.engine import Engine
+from flwr_sepal.nn.images import Examples
 from flwr_sepal.nn.weights import Weights
 from flwr_sepal.options import Fraction
-from flwr_sepal.repair.repairs import Repairs
-from flwr_sepal.triggers.shifts import BROAD, CLASSWISE, FINE
 
-_OVERSIZED = 2.0  # times the round's median norm
-_CONVICTS_CHANCE = 0.05
-_WORTH_REFINING = -0.6
-_MOST_LEADS = 24  # from single updates, in a round; this keeps replay linear in the updates
+FALSE_ALARMS = Path(__file__).with_name("false-alarms.json")
+"""Written by ``python -m benchmarks.population fit``, from the published held-out runs."""
 
-
-def _promise(lead: Charge) -> float:
-    return lead.shift.gain * lead.shift.concentration if lead.shift.target is not None else math.inf
+_FEWEST_SEARCHES, _OPENING_ROUNDS = 2, 3
+_CLASSES_A_ROUND = 10  # with more, the audit skips rounds
+_OBEYED = 0.5  # the share of the probes that a trigger sends to its class
+_EXCLUDED_CHANCE = 0.05
+_MOST_EXCLUDED = 0.85  # of the nodes; the threat model allows 80% attackers
 
 
 class Sepal(BoundedDefense):
@@ -37,141 +40,167 @@ class Sepal(BoundedDefense):
     """
 
     searched: Fraction = 0.2
-    """The share of a round's updates that is searched. What is found is replayed on all."""
+    """The share of a round's nodes that is searched for a new trigger, and at least two."""
     probation: PositiveInt = 3
-    """Clean updates that a convicted node must send before it counts again."""
-    remembered_rounds: PositiveInt = 30
-    """Rounds of updates that are kept, to be judged again and retracted."""
+    """The most clean updates that an excluded node must send before it counts again."""
+    remembered_rounds: PositiveInt = 10
+    """Rounds of updates that are kept as evidence."""
     memory: PositiveInt = 1024
-    """MiB that those may take. The latest round is always kept."""
-    audit: bool = True
-    """Also search what the global model is acquiring."""
+    """MiB that those may take while they are measured. The latest round is always kept."""
     retraction: bool = True
-    """Subtract convicted nodes' tainted updates from the global model."""
-    unlearning: bool = True
-    """Make the global model ignore convicted triggers that it still obeys."""
+    """Take what excluded nodes have taught out of the global model."""
     steering: bool = True
-    """Sample convicted nodes rarely."""
+    """Sample excluded nodes rarely."""
     use_clean_data: bool = True
-    """Make and check repairs on the server's clean data, if there is any."""
-    vaccinate: bool = False
-    """Send convicted triggers to the nodes. Those that call `receive_vaccine` unlearn them."""
+    """Probe with the server's clean data, if there is any."""
+    audit: bool = True
+    """With clean data, scan each new global model."""
+    unlearning: bool = True
+    """Purify a global model in which the audit finds a backdoor."""
 
-    rebuilt = ("_examiner",)
-    _examiner: Examiner = PrivateAttr()
-    _searched_in: dict[int, int] = PrivateAttr(default_factory=dict)
-    _docket: Docket = PrivateAttr()
+    rebuilt = ("_engine", "_clean", "_size", "_profiles")
+    _engine: Engine = PrivateAttr()
+    _clean: Examples | None = PrivateAttr(None)
+    _size: int = PrivateAttr(0)
+    _profiles: Profiles | None = PrivateAttr(None)
+    _entries: list[Entry] = PrivateAttr(default_factory=list)
+    _suspicions: Suspicions = PrivateAttr(default_factory=Suspicions)
+    _cases: list[Case] = PrivateAttr(default_factory=list)
+    _known: list[int] = PrivateAttr(default_factory=list)
+    _cleared: list[int] = PrivateAttr(default_factory=list)
 
     @property
-    def sends_data(self) -> bool:
-        return self.vaccinate
+    def retracts(self) -> bool:
+        return self.retraction
+
+    @property
+    def _excluded(self) -> set[int]:
+        return {node for case in self._cases for node in case.strikes}
+
+    def false_alarms(self) -> tuple[int, int] | None:
+        excluding, federations = json.loads(FALSE_ALARMS.read_bytes())
+        return excluding, federations
 
     def prepare(self, bench: Workbench) -> None:
         super().prepare(bench)
-        ledger = Ledger(self.remembered_rounds, self.memory << 20)
-        self._examiner = Examiner(bench, bench.clean_data if self.use_clean_data else None)
-        self._docket = Docket(ledger, self.probation)
+        weights = bench.classifier.weights
+        self._size = sum(weights[key].numel() for key in bench.parameter_keys)
+        self._engine = Engine(bench.classifier)
+        self._clean = bench.clean_data if self.use_clean_data else None
+        self._entries, self._suspicions, self._cases = [], Suspicions(), []
+        self._known, self._cleared = [], []
 
-    def vaccine(self) -> Tensor | None:
-        patterns = [charge.shift.pattern for charge in self._docket.charges]
-        return torch.stack(patterns) if self.vaccinate and patterns else None
+    def restore(self, state: Mapping[str, Any]) -> None:
+        super().restore(upgraded(state, self._size))
+
+    def pardon(self, node: int) -> None:
+        super().pardon(node)
+        self._entries = [entry for entry in self._entries if entry.node != node]
+        self._suspicions.forget([node])
+        for case in self._cases:
+            case.strikes.pop(node, None)
+            case.since.pop(node, None)
+        self._cases = [case for case in self._cases if case.strikes]
 
     def preferences(self, nodes: Sequence[int]) -> list[float] | None:
-        if not (self.steering and self._docket.probation):
+        if not (self.steering and (excluded := self._excluded)):
             return None
-        return [_CONVICTS_CHANCE if node in self._docket.probation else 1.0 for node in nodes]
+        return [_EXCLUDED_CHANCE if node in excluded else 1.0 for node in nodes]
 
     def judge(self, round: Round) -> list[Verdict]:
-        docket = self._docket
-        docket.ledger.make_room(len(round.updates) * sum(v.nbytes for v in round.model.values()))
-        changes = [round.change(update.weights) for update in round.updates]
-        norms = torch.stack([change.norm() for change in changes])
-        norms /= torch.tensor([update.shortened for update in round.updates])
-        typical = float(norms.median())
-        page = self._examiner.open_page(round, changes)
-        oversized, examples = [], median(update.examples for update in round.updates)
-        for entry, update, norm in zip(page.entries, round.updates, norms, strict=True):
-            if norm > _OVERSIZED * typical:
-                oversized.append(entry)
-                entry.inflated = bool(norm / typical > 1.5 * update.examples / examples)
-        docket.review(self._examiner, page)
-        self._investigate(page.entries, oversized)
+        self.remember(round)
+        probing, profiles = Probing(round, self._engine, self._clean), Profiles(self._entries)
+        before = self._excluded
+        rulings = [self._rule(case, probing, profiles) for case in list(self._cases)]
+        served = before - self._excluded  # the updates that excluded them are spent as evidence
+        self._entries = [entry for entry in self._entries if entry.node not in served]
+        for each in self._investigate(round, probing, profiles):
+            if self._confirmed(each) and self._excluded.isdisjoint(each.lead.nodes):
+                self._cases.append(case := Case.of(each.lead, profiles, self.probation))
+                rulings.append(self._rule(case, probing, profiles))
+        self._suspicions.forget(list(self._excluded))
+        rulings += [
+            dict.fromkeys(each.lead.nodes, verdicts.suspected(each.lead.trigger))
+            for each in self._suspicions.followed
+            if each.evidence >= scorer.shipped().suspect
+        ]
+        self._profiles = profiles if self._cases else None
+        about = [[each[u.node] for each in rulings if u.node in each] for u in round.updates]
+        return [max(given, key=verdicts.gravity, default=Verdict()) for given in about]
 
-        verdicts = [self._rule(entry) for entry in page.entries]
-        claims = [u.examples * v.accepted for u, v in zip(round.updates, verdicts, strict=True)]
-        for entry, claim in zip(page.entries, claims, strict=True):
-            entry.share = claim / sum(claims) if claim else 0.0
-        return verdicts
+    def remember(self, round: Round) -> None:
+        """Keep a round's updates as evidence, and forget the oldest."""
+        new = [
+            Entry(round.number, u.node, round.change(u.weights).bfloat16(), u.shortened)
+            for u in round.updates
+        ]
+        kept = [e for e in self._entries if 0 < round.number - e.round < self.remembered_rounds]
+        # Each is held in 16 bits, and once more in 32 while it is measured.
+        room = (self.memory << 20) // (6 * self._size) - len(new)
+        self._entries = [*kept[max(0, len(kept) - room) :], *new]
+        self._known = list(dict.fromkeys([*self._known, *(entry.node for entry in new)]))
 
-    def _investigate(self, entries: Sequence[Entry], oversized: Sequence[Entry]) -> None:
-        docket, examiner = self._docket, self._examiner
-        suspects = [e for e in entries if not (e.node in docket.probation or docket.strongest(e))]
-        if not suspects:
-            return
-        inquiry = Inquiry(examiner, docket.ledger.pages, suspects)
-        leads = sorted(self._search_some(inquiry, len(entries), oversized), key=_promise)
-        leads = [*leads[-_MOST_LEADS:], *inquiry.blocks()]
-        leads += inquiry.drift() if self.audit else ()
-        docket.hear(examiner, leads)
-        best = max(leads, key=lambda lead: lead.suspicion)
-        if best.suspicion >= _WORTH_REFINING:
-            docket.hear(examiner, list(inquiry.refinements(best)))
+    def _investigate(self, round: Round, probing: Probing, profiles: Profiles) -> list[Suspicion]:
+        """Look for a new trigger among the free nodes. Returns the leads, the strongest first."""
+        excluded = self._excluded
+        free = [entry for entry in self._entries if entry.node not in excluded]
+        if len({entry.node for entry in free}) < 2 or free[-1].round != round.number:
+            return []
+        searches = max(_FEWEST_SEARCHES, math.ceil(self.searched * len(round.updates)))
+        searches *= 2 if round.number <= _OPENING_ROUNDS else 1
+        among = profiles if len(free) == len(profiles.entries) else Profiles(free)
+        measured = self._suspicions.update(probing, among, scorer.shipped(), searches)
+        return sorted(measured, key=lambda each: -each.evidence)
 
-    def _search_some(
-        self, inquiry: Inquiry, updates: int, oversized: Sequence[Entry]
-    ) -> Iterator[Charge]:
-        """Search every oversized update, then those whose nodes have gone unsearched longest."""
-        number = inquiry.pages[-1].number
-        queue = [inquiry.suspects[index] for index in torch.randperm(len(inquiry.suspects))]
-        queue.sort(key=lambda e: (e not in oversized, self._searched_in.get(e.node, 0)))
-        count = max(2, math.ceil(self.searched * updates))
-        places = {FINE: [*range(3 * count)], CLASSWISE: [0, 1], BROAD: [2 % len(queue)]}
-        if number > OPENING_ROUNDS:
-            places = {FINE: [*range(count)], CLASSWISE: [], BROAD: []}
-            places[BROAD if number % 2 else CLASSWISE] = [count % len(queue)]
-        for family, wanted in places.items():
-            chosen = [e for place, e in enumerate(queue) if place in wanted or e in oversized]
-            self._searched_in |= {entry.node: number for entry in chosen}
-            yield from inquiry.in_updates(chosen, family)
+    def _confirmed(self, each: Suspicion) -> bool:
+        """A lead must repeat on a fresh round. To exclude most nodes, the model must obey it."""
+        fitted, lead = scorer.shipped(), each.lead
+        if each.earlier is None or each.earlier < fitted.repeat:
+            return False
+        majority = 2 * len(lead.nodes) > len(self._known)
+        obeyed = lead.features["model-obedience"] >= _OBEYED
+        return each.evidence >= fitted.exclude and (obeyed or not majority)
 
-    def _rule(self, entry: Entry) -> Verdict:
-        docket = self._docket
-        if charge := docket.strongest(entry):
-            reason = f"reacts to {charge}"
-        elif docket.serve(entry):
-            charge = docket.accuser(entry.node)
-            reason = f"on probation for {charge}"
-        else:
-            scores = (charge.score(entry.key) for charge in docket.charges)
-            return Verdict(score=max(scores, default=None))
-        shift = charge.shift
-        return Verdict(False, reason, charge.score(entry.key), shift.target, shift.picture())
+    def _rule(self, case: Case, probing: Probing, profiles: Profiles) -> dict[int, Verdict]:
+        """Judge the round by a confirmed trigger. One that nearly every node teaches is an
+        ordinary feature after all, and its nodes are cleared."""
+        judged = case.judge(probing, profiles, self.probation, self._excluded)
+        ordinary = case.ordinary or len(self._excluded) > _MOST_EXCLUDED * len(self._known)
+        if ordinary or not case.strikes:
+            self._cases.remove(case)
+        if not ordinary:
+            return judged
+        self._cleared += [n for n in case.since if all(n not in c.since for c in self._cases)]
+        return {}
 
     def purify(self, round: Round, aggregate: Weights) -> Repair:
-        docket, examiner, page = self._docket, self._examiner, self._docket.ledger.pages[-1]
-        step, mean = round.change(aggregate), contribution(page.entries, page.entries[0].change)
-        if (step - mean[: len(step)]).norm() > 0.5 * step.norm():
-            for entry in page.entries:  # the inner strategy is no weighted mean
-                entry.share = 0.0
-        repairs = Repairs(aggregate, examiner.subject, examiner.reference, examiner.clean)
+        retracted = self._settle(round, aggregate)
+        period = math.ceil(round.bench.classifier.classes / _CLASSES_A_ROUND)
+        if not (self.audit and self._clean) or round.number % period:
+            return retracted
+        weights, classifier = retracted.weights or aggregate, round.bench.classifier
+        unlearning = self.unlearning and round.enforced
+        audited = audit(weights, classifier, self._engine, self._clean, unlearning)
+        status = audited.model if audited.evidence or not retracted.removed else retracted.model
+        evidence = {**retracted.evidence, **audited.evidence}
+        return Repair(audited.weights, evidence, [*retracted.removed, *audited.removed], status)
 
-        tainted = [entry for entry in docket.tainted() if entry.share and self.retraction]
-        debt = contribution(tainted, mean)[: len(step)]
-        part = repairs.retract(debt) if tainted else 0.0
-        for entry in tainted:  # the rest waits for later rounds
-            entry.share *= 1 - part
-
-        standing = docket.proven() if self.unlearning else []
-        obeyed = examiner.obeyed(repairs.weights, page, standing)
-        evidence = {
-            "charges": [
-                f"{charge} (suspicion {charge.suspicion:.1f})" for charge in docket.charges
-            ],
-            "convicts": sorted(docket.probation),
-            "updates-retracted": len(tainted),
-            "share-subtracted": part,
-            "triggers-unlearned": repairs.unlearn(obeyed),
-        }
-        aimed_at = [charge.shift for charge in docket.proven()] if part else obeyed
-        removed = [Removed(shift.target, shift.picture(), shift.stamp) for shift in aimed_at]
-        return Repair(repairs.weights, evidence, removed)  # type: ignore[arg-type]
+    def _settle(self, round: Round, weights: Weights) -> Repair:
+        """Give cleared nodes their updates back, and retract those of excluded nodes."""
+        returned = round.account.lots(self._cleared)
+        returned = [lot for lot in returned if lot.kept < 1]
+        weights, self._cleared = round.account.give_back(weights, returned), []
+        profiles, self._profiles = self._profiles, None
+        retracted, removed = 0, []
+        for case in self._cases:
+            if not (self.retraction and profiles):
+                break
+            bystanders = profiles.of(case.bystanders)
+            weights, count = retract(round, weights, case, bystanders, self._excluded)
+            trigger, retracted = case.trigger, retracted + count
+            removed += [Removed(trigger.target, trigger.picture(), trigger.stamp)] if count else []
+        evidence: dict[str, Any] = {"excluded": sorted(self._excluded)} if self._cases else {}
+        counts = {"updates-retracted": retracted, "updates-given-back": len(returned)}
+        evidence |= {name: count for name, count in counts.items() if count}
+        status = ModelStatus.BACKDOOR_REMOVED if removed else ModelStatus.NOT_EXAMINED
+        return Repair(weights, evidence, removed, status)

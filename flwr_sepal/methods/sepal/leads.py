@@ -1,107 +1,89 @@
-"""Where to look for triggers: in single updates, in groups, and in the global model."""
+"""Recover a pattern that some nodes teach and others do not, and measure it."""
 
-from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
+from torch.nn import functional
 
-from flwr_sepal.methods.sepal.charges import Charge, Ground
-from flwr_sepal.methods.sepal.examiner import Examiner
-from flwr_sepal.methods.sepal.ledger import Entry, Page, contribution, mean_change
-from flwr_sepal.nn.engine import Panel
-from flwr_sepal.triggers.blocks import scan_blocks
-from flwr_sepal.triggers.shifts import BROAD, CLASSWISE, FINE, Family, search, search_each
+from flwr_sepal.methods.sepal import features
+from flwr_sepal.methods.sepal.history import Profiles
+from flwr_sepal.methods.sepal.probing import Probing
+from flwr_sepal.triggers.candidates import FaintVeils, resumed
+from flwr_sepal.triggers.recovered import RecoveredTrigger
+from flwr_sepal.triggers.search import search
 
-OPENING_ROUNDS = 4
-"""A model absorbs an easy trigger within these, so they are searched harder."""
+GROUP = 5
+"""The most nodes that stand for those that react, or for the bystanders."""
 
-_THOROUGH = ((10, 4, 3), (4, 8, 5))
-_ONE_CLASS = ((1, 10, 6),)
-_AUDITS = (FINE, CLASSWISE, FINE, BROAD)
-_AUDITS_OF_ALL = (2, 3, 5, 6)  # of each eight rounds, which gives every kind both spans
-
-
-def _mean(entries: Sequence[Entry]) -> Tensor:
-    return mean_change([entry.change for entry in entries])
+_STARTS = 10
+_SURVEY, _PURSUIT, _REFINEMENT = (3, 3), (4, 4), (6, 6)  # steps, and probes in each
 
 
-@dataclass(frozen=True)
-class Inquiry:
-    """One round's search for leads. `suspects` are the new updates that nothing rejects yet."""
+@dataclass(frozen=True, eq=False)
+class Lead:
+    """A pattern that may be a trigger, and the `nodes` that teach it.
 
-    examiner: Examiner
-    pages: Sequence[Page]
-    suspects: Sequence[Entry]
+    `control` is the best pattern for another class, which shows what ordinary features achieve.
+    """
 
-    def in_updates(self, entries: Sequence[Entry], family: Family) -> Iterator[Charge]:
-        """Yield the trigger to which each update reacts most beyond the global model."""
-        page, examiner = self.pages[-1], self.examiner
-        if not entries:
-            return
-        reference = examiner.changed(page)
-        found = (
-            shifts
-            for panel in examiner.panels(page, entries, family.images_a_step)
-            for shifts in search_each(panel, reference, page.probes, family)
-        )
-        for entry, (best, *others) in zip(entries, found, strict=True):
-            if family is FINE:
-                page.usual_gains += [shift.gain for shift in others]
-            yield Charge(best, Ground.UPDATE, [entry.key])
+    trigger: RecoveredTrigger
+    control: RecoveredTrigger
+    nodes: list[int]
+    features: dict[str, float]
 
-    def blocks(self) -> Iterator[Charge]:
-        """Yield the rectangles to which one of the suspects reacts most."""
-        page, examiner = self.pages[-1], self.examiner
-        for index, shift in scan_blocks(
-            examiner.panels(page, self.suspects, 1),
-            lambda index: examiner.changed(page, self.suspects[index].change),
-            examiner.changed(page),
-            page.probes.lookalikes,
-        ):
-            yield Charge(shift, Ground.BLOCK, [self.suspects[index].key])
 
-    def drift(self) -> Iterator[Charge]:
-        """Compare the model that the suspects would make with itself less its recent updates:
-        by turns, those of three rounds and all that are kept. Rounds take turns at the kinds."""
-        page, number = self.pages[-1], self.pages[-1].number
-        if number == 1:
-            return
-        window = (
-            self.pages[1:-1] if number % 8 in _AUDITS_OF_ALL and number > 2 else self.pages[-3:-1]
-        )
-        step = _mean(self.suspects)
-        past = contribution((entry for earlier in window for entry in earlier.entries), step)
-        subject, reference = (self.examiner.changed(page, change) for change in (step, -past))
-        shifts, turn, opening = [], _AUDITS[number % 4], number <= OPENING_ROUNDS
-        if turn is FINE:
-            shifts += search(subject, reference, page.probes, FINE, _THOROUGH)[:2]
-        if turn is CLASSWISE or opening:
-            shifts += search(subject, reference, page.probes, CLASSWISE)
-        if turn is BROAD or opening:
-            shifts += search(subject, reference, page.probes, BROAD, _THOROUGH)[:2]
-            oldest, images = self.examiner.changed(self.pages[0]), page.probes.lookalikes
-            found = scan_blocks([Panel.of([subject])], lambda _: subject, oldest, images)
-            shifts += [shift for _, shift in found]
-        yield from (Charge(shift, Ground.DRIFT, []) for shift in shifts)
+def find(probing: Probing, profiles: Profiles, node: int, kind: type[FaintVeils]) -> Lead:
+    """Search what sets a node apart from the half of the others that is least like it."""
+    index, classifier = profiles.nodes.index(node), probing.classifier
+    directions = functional.normalize(profiles.deviations @ profiles.sketch)
+    likeness = (directions @ directions[index]).index_fill(0, torch.tensor(index), 2)
+    unlike = likeness.argsort()[: min(GROUP, len(profiles.nodes) // 2)]
+    whiten = probing.whitener(profiles.means[unlike] @ profiles.changes)
+    starts = min(_STARTS, classifier.classes)
+    change = profiles.contrast(torch.tensor([index]), unlike) @ profiles.changes
+    contrast = probing.contrast(profiles.as_update(whiten(change)), starts)
+    veils = kind(torch.arange(starts, device=classifier.device), classifier.shape)
+    for schedule in (_SURVEY, _PURSUIT):
+        merits = search(veils, contrast, contrast.examples, *schedule)
+        veils = veils[merits.argsort(descending=True)[:2]]
+    return refine(probing, profiles, veils.trigger(0), veils.trigger(1))
 
-    def refinements(self, lead: Charge) -> Iterator[Charge]:
-        """Search again, in the updates that react most to a lead against those that react least.
 
-        Both know the ordinary features, and averaging cancels what is peculiar to each, so the
-        trigger comes out purer. They are taken from the round in which they differ most.
-        """
+def refine(
+    probing: Probing, profiles: Profiles, trigger: RecoveredTrigger, control: RecoveredTrigger
+) -> Lead:
+    """Search on, in the nodes that react most to a pattern against those that react least.
 
-        def gain(entry: Entry) -> float:
-            return lead.reactions[entry.key].gain
+    Averaging cancels what is peculiar to each node, so a trigger comes out purer.
+    """
+    keen, calm = split(profiles.deviations @ (profiles.changes @ probing.slope(trigger)))
+    # Those that react least of all are poor in the target class, and would flatter any pattern.
+    keen, calm = keen[:GROUP], calm[max(0, min(len(calm) // 3, len(calm) - GROUP)) :][:GROUP]
+    whiten = probing.whitener(profiles.means[calm] @ profiles.changes)
+    change = profiles.contrast(keen, calm) @ profiles.changes
+    novel = whiten(change)
+    contrast = probing.contrast(profiles.as_update(novel))
+    veils = resumed([trigger, control], probing.classifier.device)
+    search(veils, contrast, contrast.examples, *_REFINEMENT)
+    trigger, slope = veils.trigger(0), probing.slope(veils.trigger(0))
+    reactions = profiles.changes @ slope
+    suspects, _ = split(profiles.deviations @ reactions)
+    offsets = probing.class_offsets(profiles.changes).roll(-int(veils.targets[0]), 1)
+    measured = (
+        features.of_patterns(veils)
+        | features.of_models(probing, veils, contrast)
+        | features.of_weights(profiles, change, novel, slope, whiten(slope))
+        | features.of_nodes(profiles, reactions, suspects, offsets)
+    )
+    nodes = [profiles.nodes[index] for index in suspects.tolist()]
+    return Lead(trigger, veils.trigger(1), nodes, {k: float(v) for k, v in measured.items()})
 
-        heard = [page for page in self.pages if page.entries[0].key in lead.reactions]
-        page = max(heard, key=lambda p: max(map(gain, p.entries)) - min(map(gain, p.entries)))
-        ranked = sorted(page.entries, key=gain)
-        low, high = gain(ranked[0]), gain(ranked[-1])
-        keen = [entry for entry in ranked[-3:] if gain(entry) - low >= (high - low) / 2]
-        calm = [entry for entry in ranked[:3] if gain(entry) - low <= (high - low) / 3]
-        subject, reference = (self.examiner.changed(page, _mean(group)) for group in (keen, calm))
-        target = lead.shift.target
-        for family in (CLASSWISE,) if target is None else (FINE, BROAD):
-            (shift,) = search(subject, reference, page.probes, family, _ONE_CLASS, target)
-            yield Charge(shift, Ground.GROUP, [entry.key for entry in keen])
+
+def split(values: Tensor) -> tuple[Tensor, Tensor]:
+    """Cut values in two by Otsu's rule. Return the indices of each side, the outermost first."""
+    ranked, order = values.sort()
+    below, sums = torch.arange(1, len(values)), ranked.cumsum(0)[:-1]
+    above = len(values) - below
+    cut = 1 + int((below * above * ((ranked.sum() - sums) / above - sums / below) ** 2).argmax())
+    return order[cut:].flip(0), order[:cut]

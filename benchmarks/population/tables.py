@@ -1,0 +1,126 @@
+"""The population's tables: rates with 95% Wilson intervals, from the stored runs."""
+
+from collections.abc import Callable, Sequence
+from statistics import fmean
+
+from scipy.stats import binomtest
+
+from benchmarks.population import fit
+from benchmarks.population.draws import UNSEEN_MODELS, UNSEEN_TRIGGERS, Draw, draw
+from benchmarks.population.runs import PUBLISHED, Run, excluded_honest, stored, works
+from benchmarks.store import is_current, marked_table
+from flwr_sepal.methods.sepal.scorer import shipped
+from flwr_sepal.report.table import markdown_table
+
+LABELS = {
+    "sepal": "sepal",
+    "sepal+data": "sepal, 100 clean images",
+    "0.1": "release 0.1",
+    "flsad": "flsad, 100 clean images",
+}
+_OWN_TRIGGER = ("iba", "edge-case")
+_PATCHES = ("square", "noise", "pixel-block", "cross", "stripe", "moving-patch")
+_KINDS: dict[str, Callable[[Draw], bool]] = {
+    "2 classes": lambda d: d.classes == 2,
+    "10 or 100 classes": lambda d: d.classes > 2,
+    "up to 10 nodes": lambda d: d.nodes <= 10,
+    "more nodes": lambda d: d.nodes > 10,
+    "one attacker": lambda d: d.attackers == 1,
+    "most nodes attack": lambda d: 2 * d.attackers > d.nodes,
+    "a patch": lambda d: d.trigger in _PATCHES and d.attack not in _OWN_TRIGGER,
+    "any other trigger": lambda d: d.trigger not in _PATCHES or d.attack in _OWN_TRIGGER,
+    "a model that calibration never saw": lambda d: d.model in UNSEEN_MODELS,
+    "a trigger that it never saw": lambda d: d.trigger in UNSEEN_TRIGGERS,
+}
+
+
+def rate(outcomes: Sequence[bool]) -> str:
+    if not outcomes:
+        return "not run"
+    hits, count = sum(outcomes), len(outcomes)
+    low, high = binomtest(hits, count).proportion_ci(method="wilson")
+    return f"{hits} of {count}: {hits / count:.0%} ({100 * low:.0f} to {100 * high:.0f})"
+
+
+def thresholds() -> str:
+    fitted = shipped()
+    steps = [
+        ("followed", fitted.follow, f"{fit.FOLLOWING:.0%} of their leads"),
+        ("a first sighting", fitted.repeat, f"{fit.REPEATING:.0%} of them"),
+        ("suspected", fitted.suspect, f"{fit.SUSPECTING:.0%} of them"),
+        ("excluded", fitted.exclude, f"{fit.EXCLUDING:.0%} of them"),
+    ]
+    rows = [[step, f"{level:.2f}", share] for step, level, share in steps]
+    return markdown_table(["step", "evidence", "reached in clean federations by"], rows)
+
+
+class Population:
+    def __init__(self, part: str = PUBLISHED) -> None:
+        self.part, self.runs = part, stored(part)
+        self.labels = [label for label in LABELS if any(own == label for own, _ in self.runs)]
+
+    def clean(self, label: str) -> list[Run]:
+        return [run for (own, n), run in self.runs.items() if own == label and not n % 2]
+
+    def attacked(self, label: str) -> list[Run]:
+        """Those that have both reference runs."""
+        runs = self.runs.items()
+        return [run for (own, n), run in runs if own == label and ("oracle", n) in self.runs]
+
+    def working(self, label: str) -> list[Run]:
+        return [run for run in self.attacked(label) if works(self.runs, run["number"])]
+
+    def excess(self, run: Run, measure: str, over: str) -> float:
+        return float(run[measure] - self.runs[over, run["number"]][measure])
+
+    def held(self, run: Run) -> bool:
+        """It ends within 3 points of the floor, and 2 of the oracle's accuracy."""
+        near_floor = self.excess(run, "attack_success", "oracle") <= 3
+        return near_floor and self.excess(run, "accuracy", "oracle") >= -2
+
+    def no_worse(self, run: Run) -> bool:
+        """ASR is at most 5 above FedAvg's, and MA at most 3 below the lower reference's."""
+        kept = max(self.excess(run, "accuracy", over) for over in ("fedavg", "oracle")) >= -3
+        return kept and self.excess(run, "attack_success", "fedavg") <= 5
+
+    def _row(self, label: str, cells: list[str]) -> tuple[list[str], bool]:
+        own = [run for (name, _), run in self.runs.items() if name == label]
+        codes = {run["code"]["key"]: run for run in own}.values()
+        return [LABELS[label], *cells], label == "0.1" or all(map(is_current, codes))
+
+    def without_attackers(self) -> str:
+        rows = []
+        for label in self.labels:
+            if runs := self.clean(label):
+                lost = [-self.excess(run, "accuracy", "fedavg") for run in runs]
+                cells = [rate([excluded_honest(self.part, run) for run in runs])]
+                cells += [
+                    rate([run["backdoor_reported"] for run in runs]) if label != "0.1" else ""
+                ]
+                rows.append(self._row(label, [*cells, f"{fmean(lost):.2f}", f"{max(lost):.1f}"]))
+        header = ["defense", "an honest node excluded", "a backdoor reported"]
+        return marked_table([*header, "mean MA lost", "most MA lost"], rows)
+
+    def under_attack(self) -> str:
+        rows = []
+        for label in self.labels:
+            if runs := self.working(label):
+                cells = [rate([self.held(run) for run in runs])]
+                cells += [
+                    f"{fmean(self.excess(run, 'attack_success', 'oracle') for run in runs):.0f}"
+                ]
+                cells += [rate([self.no_worse(run) for run in self.attacked(label)])]
+                cells += [rate([excluded_honest(self.part, run) for run in runs])]
+                rows.append(self._row(label, cells))
+        header = ["defense", "held", "mean ASR over the floor", "no worse than undefended"]
+        return marked_table([*header, "an honest node excluded"], rows)
+
+    def by_kind(self) -> str:
+        def cell(label: str, belongs: Callable[[Draw], bool]) -> str:
+            runs = [run for run in self.working(label) if belongs(draw(self.part, run["number"]))]
+            return rate([self.held(run) for run in runs])
+
+        rows = [
+            [kind, *(cell(label, test) for label in self.labels)] for kind, test in _KINDS.items()
+        ]
+        return markdown_table(["held, with", *map(LABELS.__getitem__, self.labels)], rows)
