@@ -26,7 +26,7 @@ def _figures(runs: Seeds, *names: Column) -> str:
 def whole(name: str) -> str:
     """The table that `sepal sweep` writes."""
     table, points = _stored(name).table(), _stored(name).points.values()
-    return marked_table(table.header, list(map(_row, table.rows, points)))
+    return marked_table(table.header, list(map(_row, table.rows, points, strict=True)))
 
 
 def arena() -> str:

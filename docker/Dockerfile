@@ -1,5 +1,5 @@
-# One image for every service. Any base with Python 3.11 or later, pip, and nginx or apt will do.
-ARG BASE=python:3.11-slim
+# One image for every service. Any base with Python 3.14 or later, pip, and nginx or apt will do.
+ARG BASE=python:3.14-slim
 FROM ${BASE}
 
 RUN command -v nginx || { apt-get update \

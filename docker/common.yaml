@@ -5,7 +5,7 @@ services:
       context: ..
       dockerfile: docker/Dockerfile
       args:
-        BASE: ${SEPAL_BASE:-python:3.11-slim}
+        BASE: ${SEPAL_BASE:-python:3.14-slim}
     init: true
     read_only: true
     tmpfs: ["/tmp:mode=1777"]

@@ -75,7 +75,7 @@ class Options(BaseModel):
         return problems
 
     @classmethod
-    def _locate(cls, location: tuple[int | str, ...]) -> tuple[type["Options"], list[str]]:
+    def _locate(cls, location: tuple[int | str, ...]) -> tuple[type[Options], list[str]]:
         if not location:
             return cls, []
         key = kebab(str(location[0]))

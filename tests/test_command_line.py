@@ -64,7 +64,7 @@ def test_a_mistyped_option_is_still_one():
 def test_without_ray_nothing_starts(tmp_path, monkeypatch, command):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(launch, "find_spec", lambda _: None)
-    with pytest.raises(SetupError, match=r"Ray, which is not installed.*Python 3\.12"):
+    with pytest.raises(SetupError, match=r"Ray, which is not installed.*Python 3\.14"):
         sepal(*command.split())
     assert not list(tmp_path.iterdir())
 

@@ -185,7 +185,7 @@ def test_a_save_writes_only_what_changed_and_keeps_only_what_is_needed(tmp_path)
 
     assert sizes()[0] < 1000 < old.nbytes < sizes()[1]
     loaded = Checkpoint(checkpoint.path).load()
-    assert all(map(torch.equal, loaded, [old, torch.ones(2), strided]))
+    assert all(map(torch.equal, loaded, [old, torch.ones(2), strided], strict=True))
     assert loaded[2].stride() == strided.stride()
     checkpoint.save([edited])
     assert len(sizes()) == 1

@@ -2,12 +2,10 @@
 
 import random
 from dataclasses import dataclass, replace
-from typing import Literal, TypeVar
+from typing import Literal
 
 from benchmarks.population.models import MODELS
 from flwr_sepal.nn.runtime import derive_seed
-
-T = TypeVar("T")
 
 CALIBRATION = "calibration"
 """The only part that may inform the defense. Any other name is a held-out part."""
@@ -94,7 +92,7 @@ def draw(part: str, number: int) -> Draw:
     """Even numbers have no attackers. Their attack only names a trigger to score."""
     dice = random.Random(derive_seed(part, number, "draw"))
 
-    def pick(weights: dict[T, int], unseen: tuple[str, ...] = ()) -> T:
+    def pick[T](weights: dict[T, int], unseen: tuple[str, ...] = ()) -> T:
         allowed = {k: w for k, w in weights.items() if part != CALIBRATION or k not in unseen}
         return dice.choices(list(allowed), list(allowed.values()))[0]
 

@@ -21,7 +21,7 @@ def seconds_ahead(server: str, certificate: Path) -> float | None:
         with connection.getresponse() as response:
             # The header leaves out the fraction of its second.
             return time.time() - parsedate_to_datetime(response.headers["Date"]).timestamp() - 0.5
-    except (OSError, ValueError, http.client.HTTPException):
+    except OSError, ValueError, http.client.HTTPException:
         return None  # the SuperNode waits for the server, or names this fault itself
 
 

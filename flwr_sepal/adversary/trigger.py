@@ -20,7 +20,7 @@ from flwr_sepal.options import Options
 class Design:
     """What the settings say about a trigger."""
 
-    kind: type["Trigger"]
+    kind: type[Trigger]
     shape: Shape
     size: int = 4
     row: int = 0
@@ -53,7 +53,7 @@ class Design:
         """Return the mask of a filled square of this design's size and position."""
         return self.place(lambda side: torch.ones(side, side))
 
-    def build(self) -> "Trigger":
+    def build(self) -> Trigger:
         with seeded(self.seed, "trigger"):
             return self.kind(self, **self.options).requires_grad_(False)
 

@@ -53,7 +53,7 @@ class Reply:
     absent: bool = False
 
     @classmethod
-    def failure(cls, reason: str | None) -> "Reply":
+    def failure(cls, reason: str | None) -> Reply:
         last_line = (reason or "no reason given").strip().rpartition("\n")[2]
         return cls(fault=f"the node reported an error: {last_line[-300:]!r}", absent=True)
 

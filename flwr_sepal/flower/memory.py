@@ -94,6 +94,6 @@ class Memory:
         self._report_due = started + (1 + _REPORT_PAUSE) * (time.monotonic() - started)
 
 
-def _report_at_exit(reference: "weakref.ref[Memory]") -> None:
+def _report_at_exit(reference: weakref.ref[Memory]) -> None:
     if memory := reference():
         memory.write_report(now=True)

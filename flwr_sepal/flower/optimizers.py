@@ -27,7 +27,7 @@ _STATE = ("momentum_vector", "m_t", "v_t")
 _FIT = 0.05  # a subclass whose step lies further from its momentum has a rule of its own
 
 
-def optimizer_of(strategy: object) -> "FlowerOptimizer | None":
+def optimizer_of(strategy: object) -> FlowerOptimizer | None:
     for each in layers(strategy):
         if isinstance(each, newer.FedAvgM | older.FedAvgM) and each.server_opt:
             return FlowerOptimizer(each)

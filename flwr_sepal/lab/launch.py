@@ -56,7 +56,7 @@ def require_ray() -> None:
     if not find_spec("ray"):
         raise SetupError(
             "Flower simulates nodes with Ray, which is not installed. Flower brings none on "
-            "Windows with Python 3.13 or later, or anywhere with 3.15; use Python 3.12, "
+            "Windows or with Python 3.15; use Python 3.14 on Linux, macOS or WSL, "
             "docker compose up, or sepal sweep --in-process"
         )
 
@@ -125,7 +125,7 @@ def _read_log(folder: RunFolder) -> str:
 
 def _start_in_process(
     supervisor: Supervisor, settings: Settings, home: Path, log: IO[bytes]
-) -> "subprocess.Popen[bytes]":
+) -> subprocess.Popen[bytes]:
     request = home / "run.json"
     request.write_text(json.dumps(settings.run_config()))
     with request.open() as stdin:
@@ -140,7 +140,7 @@ def _start_on_superlink(
     home: Path,
     log: IO[bytes],
     cancel: threading.Event,
-) -> "subprocess.Popen[bytes]":
+) -> subprocess.Popen[bytes]:
     app, port = copy_app(home), free_port()
     (home / "run.toml").write_text(tomli_w.dumps(settings.run_config()), "utf-8")
     (home / ".flwr").mkdir()
@@ -151,7 +151,7 @@ def _start_on_superlink(
     short = os.environ.get("RAY_TMPDIR", "/tmp" if os.name == "posix" else None)
     environment = isolated_environment(home) | {"RAY_TMPDIR": str(supervisor.scratch(short))}
 
-    def start(program: str, *arguments: str) -> "subprocess.Popen[bytes]":
+    def start(program: str, *arguments: str) -> subprocess.Popen[bytes]:
         command = [shutil.which(program, path=environment["PATH"]) or program, *arguments]
         streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
         return supervisor.start(command, cwd=home, env=environment, **streams)

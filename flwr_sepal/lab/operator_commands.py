@@ -48,7 +48,7 @@ def pardon(folder: Folder, node: Node) -> None:
     _order("pardon", folder, node)
 
 
-def _read(path: Path) -> tuple["AuditFolder", "Standings"]:
+def _read(path: Path) -> tuple[AuditFolder, Standings]:
     from flwr_sepal.store.audit import AuditFolder
     from flwr_sepal.store.standings import Standings
 
@@ -65,7 +65,7 @@ def _order(event: str, path: Path, wanted: str) -> None:
     typer.echo(f"{_printable(alert.message)}. The server takes the order in its next round.")
 
 
-def _facts(standings: "Standings") -> dict[str, Any]:
+def _facts(standings: Standings) -> dict[str, Any]:
     sites = [
         {"node": node, "name": standings.names.get(node), **asdict(site)}
         for node, site in standings.sites.items()
@@ -90,7 +90,11 @@ def _lines(facts: dict[str, Any]) -> list[str]:
         since = f"round {site['since']}" if site["since"] else "-"
         rows += [[site["name"] or "-", str(site["node"]), standing, since, latest, site["reason"]]]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return [*lines, "", *("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)]
+    return [
+        *lines,
+        "",
+        *("  ".join(map(str.ljust, row, widths, strict=True)).rstrip() for row in rows),
+    ]
 
 
 def _printable(text: str) -> str:

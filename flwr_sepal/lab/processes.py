@@ -43,7 +43,7 @@ class Supervisor:
 
     def start(
         self, command: Sequence[str], env: Mapping[str, str] = os.environ, **options: Any
-    ) -> "subprocess.Popen[bytes]":
+    ) -> subprocess.Popen[bytes]:
         # In a session of its own, a child is spared the Ctrl-C and cannot orphan its children.
         marked = {**env, self._mark: "1"}
         child = subprocess.Popen(command, env=marked, start_new_session=True, **options)

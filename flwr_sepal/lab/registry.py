@@ -8,7 +8,7 @@ from functools import cached_property
 from importlib.metadata import entry_points
 from importlib.util import resolve_name
 from pathlib import Path
-from typing import Any, Generic, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, Self
 
 from flwr_sepal.adversary.attack import Attack
 from flwr_sepal.adversary.trigger import Trigger
@@ -16,9 +16,6 @@ from flwr_sepal.defense import Defense
 from flwr_sepal.errors import SetupError, suggest
 from flwr_sepal.factories import Factory
 from flwr_sepal.options import Options, kebab
-
-Kind = TypeVar("Kind")
-Configurable = TypeVar("Configurable", bound=Options)
 
 
 class Entry(NamedTuple):
@@ -29,7 +26,7 @@ class Entry(NamedTuple):
     summary: str = ""
 
 
-class NameTable(Generic[Kind]):
+class NameTable[Kind]:
     """Maps names to subclasses of `base`. A module is imported only when its name is chosen.
 
     Besides its own entries, whose modules may be relative to `package`, a table accepts the names
@@ -80,8 +77,8 @@ class NameTable(Generic[Kind]):
             )
         return found
 
-    def build(
-        self: "NameTable[Configurable]", name: str, options: Mapping[str, Any]
+    def build[Configurable: Options](
+        self: NameTable[Configurable], name: str, options: Mapping[str, Any]
     ) -> Configurable:
         """Make an attack or a defense with validated options."""
         found = self.lookup(name)

@@ -127,7 +127,7 @@ def _options(mean: str, std: str, seed: int) -> dict[str, Any]:
 
 
 @contextmanager
-def _progress() -> Iterator["Progress"]:
+def _progress() -> Iterator[Progress]:
     """Draw bars on a terminal, and write a line for each quarter elsewhere. What the user's
     model prints goes there too."""
     from rich import console, progress
@@ -150,7 +150,7 @@ def _progress() -> Iterator["Progress"]:
         yield show
 
 
-def _print(case: "Case", finding: "Finding", as_json: bool, more: dict[str, Any]) -> None:
+def _print(case: Case, finding: Finding, as_json: bool, more: dict[str, Any]) -> None:
     name = None if finding.target is None else case.names[finding.target]
     if as_json:
         result = {FORMAT_KEY: FORMAT_VERSION, **finding.to_json(), "target_name": name, **more}

@@ -1,15 +1,13 @@
 """Copy any model, including those on which `copy.deepcopy` fails, and change the copy's layers."""
 
 import copy
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from flwr_sepal.errors import SetupError
-
-Copied = TypeVar("Copied")
 
 
 class _WithoutHistory(TorchFunctionMode):
@@ -19,7 +17,7 @@ class _WithoutHistory(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def copy_model(model: Copied, memo: dict[int, Any] | None = None) -> Copied:
+def copy_model[Copied](model: Copied, memo: dict[int, Any] | None = None) -> Copied:
     """Return a deep copy that can be trained, even of a model made in inference mode.
 
     Computed tensors that the model holds, such as its latest activations or the weight that

@@ -31,7 +31,7 @@ class FirstLayer(nn.Conv2d):
     """A convolution that takes the quicker backward pass while its own weights are frozen."""
 
     @classmethod
-    def of(cls, layer: nn.Conv2d) -> "FirstLayer":
+    def of(cls, layer: nn.Conv2d) -> FirstLayer:
         """Share a layer's settings, weights and hooks."""
         twin = cls.__new__(cls)
         twin.__setstate__(layer.__getstate__())

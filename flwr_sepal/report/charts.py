@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Literal, ParamSpec
+from typing import Any, Literal
 
 import matplotlib as mpl
 import numpy as np
@@ -46,7 +46,6 @@ _STYLE: Any = {
     "legend.columnspacing": 1.0,
 }
 _MANY_MARKS = 3000
-_Arguments = ParamSpec("_Arguments")
 
 
 @contextmanager
@@ -71,9 +70,11 @@ class Chart:
         return file.getvalue()
 
 
-def styled(draw: Callable[_Arguments, Chart | None]) -> Callable[_Arguments, Chart | None]:
+def styled[**Arguments](
+    draw: Callable[Arguments, Chart | None],
+) -> Callable[Arguments, Chart | None]:
     @functools.wraps(draw)
-    def drawn(*arguments: _Arguments.args, **options: _Arguments.kwargs) -> Chart | None:
+    def drawn(*arguments: Arguments.args, **options: Arguments.kwargs) -> Chart | None:
         with _styled():
             return draw(*arguments, **options)
 
