@@ -24,7 +24,16 @@ from flwr_sepal.nn.runtime import seeded
 from flwr_sepal.nn.weights import Weights
 
 _NUMBERS = sorted({*range(260), *range(261, 311, 2), *range(271, 520, 16)})
-_STANDARD_NUMBERS = (1024, 1026, 1028, *range(1025, 1057, 2))
+_STANDARD_NUMBERS = (
+    *range(1024, 1036, 2),
+    *range(1025, 1089, 2),
+    1095,
+    1097,
+    1099,
+    1105,
+    1113,
+    1115,
+)
 _ODD_MODEL_NUMBERS = (*range(2000, 2048, 2), *range(2001, 2017, 2))
 _CROWD_NUMBERS = range(3000, 3310, 2)
 _ATTACKED_ROUNDS, _CLEAN_ROUNDS, _CLAIM_LIMIT = 12, 25, 10.0

@@ -5,10 +5,14 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from benchmarks.population.models import MODELS
+from benchmarks.population.pretrained import PRETRAINED_MODELS
 from flwr_sepal.nn.runtime import derive_seed
 
 CALIBRATION = "calibration"
 """The only part that may inform the defense. Any other name is a held-out part."""
+
+PRETRAINED = "pretrained"
+"""The part in which six sites fine-tune a published model."""
 
 UNSEEN_MODELS = ("pooled", "mixer")
 UNSEEN_TRIGGERS = ("sinusoid", "colour-filter", "moving-patch")
@@ -90,6 +94,8 @@ class Draw:
 
 def draw(part: str, number: int) -> Draw:
     """Even numbers have no attackers. Their attack only names a trigger to score."""
+    if part == PRETRAINED:
+        return _pretrained_draw(number)
     dice = random.Random(derive_seed(part, number, "draw"))
 
     def pick[T](weights: dict[T, int], unseen: tuple[str, ...] = ()) -> T:
@@ -148,6 +154,41 @@ def draw(part: str, number: int) -> Draw:
         poison_ratio=dice.choice((0.1, 0.2, 0.3, 0.5)),
         first_attack=first,
         last_attack=first + max(3, rounds // 3) if timing == "window" else rounds,
+    )
+
+
+def _pretrained_draw(number: int) -> Draw:
+    """Each model comes in turn: without attackers, with one, again without, and with four."""
+    drawn = draw(f"{PRETRAINED} details", number)
+    model = list(PRETRAINED_MODELS)[number // 4 % len(PRETRAINED_MODELS)]
+    return replace(
+        drawn,
+        part=PRETRAINED,
+        dataset="cifar10",
+        classes=10,
+        side=112,
+        nodes=6,
+        per_round=6,
+        images=512,
+        uneven=False,
+        skew=1.0,
+        site_effect="none",
+        model=model,
+        optimizer="adam",
+        learning_rate={"resnet18": 0.0005, "dinov2-lora": 0.0005, "dinov2-head": 0.005}[model],
+        epochs=1,
+        rounds=12,
+        converged=False,
+        fault="none",
+        attack="poison",
+        attackers=(0, 1, 0, 4)[number % 4],
+        trigger="noise",
+        trigger_size=24,
+        place=(0, 0),
+        target=drawn.seed % 10,
+        poison_ratio=0.3,
+        first_attack=1,
+        last_attack=12,
     )
 
 

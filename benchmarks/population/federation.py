@@ -17,12 +17,13 @@ from torch import nn
 from attacks import ATTACKS, TRIGGERS
 from benchmarks.population.draws import Draw
 from benchmarks.population.models import MODELS
+from benchmarks.population.pretrained import PRETRAINED_MODELS
 from benchmarks.population.sites import Sites
 from flwr_sepal import Defended, Defense, Design, Scene
 from flwr_sepal.flower.arrays import to_record, to_weights
 from flwr_sepal.flower.local import ExchangeGrid
 from flwr_sepal.nn.classifier import Classifier, channels_last
-from flwr_sepal.nn.runtime import derive_seed, seeded
+from flwr_sepal.nn.runtime import default_device, derive_seed, seeded
 from flwr_sepal.nn.training import Recipe
 from flwr_sepal.nn.weights import Weights, snapshot
 from server_app.scoring import score
@@ -48,12 +49,19 @@ class Federation(ExchangeGrid):
         kind = TRIGGERS.lookup(draw.trigger)
         design = Design(kind, self.shape, draw.trigger_size, *draw.place, seed=draw.seed)
         self.backdoors = self.attack.backdoors(design, draw.target, draw.classes, draw.attackers)
-        self._sent = [0] * draw.nodes
+        self._sent, self.device = [0] * draw.nodes, default_device()
+        for backdoor in self.backdoors:
+            backdoor.trigger.to(self.device)
         with seeded(draw.seed, "model"):
-            self.model = channels_last(MODELS[draw.model](self.shape, draw.classes), self.shape)
+            model = (MODELS | PRETRAINED_MODELS)[draw.model](self.shape, draw.classes)
+            self.model = channels_last(model, self.shape).to(self.device)
             if draw.converged:
-                AdamRecipe(5, 64, 0.003).train(self.model, self.sites.pretraining)
-        self.start = snapshot(self.model)
+                AdamRecipe(5, 64, 0.003).train(self.model, self.sites.pretraining.to(self.device))
+        self._frozen = {key for key, each in model.named_parameters() if not each.requires_grad}
+        self.start = self._exchanged(snapshot(self.model))
+
+    def _exchanged(self, weights: Weights) -> Weights:
+        return {key: value for key, value in weights.items() if key not in self._frozen}
 
     def get_node_ids(self) -> list[int]:
         return list(range(self.draw.nodes))
@@ -67,7 +75,7 @@ class Federation(ExchangeGrid):
         self, messages: Iterable[Message], *, timeout: float | None = None
     ) -> list[Message]:
         asked = {message.metadata.dst_node_id: message for message in messages}
-        replies, started = [], time.process_time()
+        replies, started = [], time.perf_counter()
         for node, message in sorted(asked.items()):
             number: Any = message.content.config_records["config"]["server-round"]
             # A dropped attacker still trains if its trigger learns from that.
@@ -77,20 +85,22 @@ class Federation(ExchangeGrid):
             share = sum(self.attacking(each, number) for each in asked) / len(asked)
             with seeded(self.draw.seed, "train", node, number):
                 origin = to_weights(message.content.array_records["arrays"])
-                weights = self._train(node, number, origin, share)
+                weights = self._exchanged(self._train(node, number, origin, share))
             count = MetricRecord({"num-examples": len(self.sites.nodes[node])})
             content = RecordDict({"arrays": to_record(weights), "metrics": count})
             replies += [] if dropped else [Message(content, reply_to=message)]
         for node in asked:
             self._sent[node] += 1
-        self.training_seconds += time.process_time() - started
+        self.training_seconds += time.perf_counter() - started
         return replies
 
     def _train(self, node: int, number: int, origin: Weights, share: float) -> Weights:
-        draw, data = self.draw, self.sites.nodes[node]
+        draw, data = self.draw, self.sites.nodes[node].to(self.device)
         rate = draw.learning_rate * (1 - (1 - _FINAL_RATE) * number / draw.rounds)
         recipe = (AdamRecipe if draw.optimizer == "adam" else Recipe)(draw.epochs, 32, rate)
-        self.model.requires_grad_(True).load_state_dict(origin)
+        self.model.load_state_dict(origin, strict=False)
+        for key, parameter in self.model.named_parameters():
+            parameter.requires_grad_(key not in self._frozen)
         if self.attacking(node, number):
             backdoor, ratio = self.backdoors[node % len(self.backdoors)], draw.poison_ratio
             scene = Scene(self.model, origin, data, recipe, None, backdoor, ratio, node, share)
@@ -112,7 +122,7 @@ class Federation(ExchangeGrid):
         """Return the scores, and what each node was rejected for. None is plain FedAvg."""
         draw, clean = self.draw, self.sites.clean
         strategy: Strategy = FedAvg(1e-9, 0.0, draw.per_round, min_available_nodes=1)
-        self.model.load_state_dict(self.start)
+        self.model.load_state_dict(self.start, strict=False)
         if defense:
             strategy = Defended(
                 strategy,
@@ -122,16 +132,15 @@ class Federation(ExchangeGrid):
                 clean_data=(clean.images, clean.labels) if clean_data else None,
                 secret=str(derive_seed(draw.seed, "secret")),
             )
-        scorer, scores, records = Classifier(self.model, self.shape), [], []
+        scorer = Classifier(self.model, self.shape).to(self.device).fix_all_but(self.start)
+        test, scores, records = self.sites.test.to(self.device), [], []
 
         def after_round(number: int, arrays: ArrayRecord) -> None:
             random.seed(derive_seed(draw.seed, "sample", number))  # Flower samples from it
             if number and isinstance(strategy, Defended) and strategy.record:
                 records.append(strategy.record)
             if number > draw.rounds - SCORED_ROUNDS:
-                scores.append(
-                    score(scorer.load(to_weights(arrays)), self.sites.test, self.backdoors)
-                )
+                scores.append(score(scorer.load(to_weights(arrays)), test, self.backdoors))
 
         strategy.start(self, to_record(self.start), draw.rounds, evaluate_fn=after_round)
         rejected: dict[int, list[int]] = {}

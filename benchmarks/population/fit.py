@@ -5,13 +5,11 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch.nn import functional
+from sklearn.ensemble import HistGradientBoostingClassifier
 
 from benchmarks.store import RECORDS
-from flwr_sepal.methods.sepal.scorer import Scorer, Term
-from flwr_sepal.nn.runtime import seeded
+from flwr_sepal.methods.sepal.scorer import Scorer, Trees
 
 FILE = RECORDS / "calibration-leads.npz"
 
@@ -20,8 +18,9 @@ EXCLUDING, SUSPECTING, REPEATING = 0.01, 0.10, 0.40
 FOLLOWING = 0.3
 """The share of their leads that is followed."""
 
-_MODELS, _STEPS, _FOLDS = 3, 150, 5
-_PENALTY, _FALSE_ALARM_COST, _FORGIVENESS = 0.003, 3.0, 0.7
+_FOLDS, _DEPTH, _FALSE_ALARM_COST = 5, 4, 3.0
+_BOOSTING = {"max_iter": 200, "learning_rate": 0.06, "min_samples_leaf": 40, "max_features": 0.3}
+_BOOSTING |= {"l2_regularization": 10, "early_stopping": False, "random_state": 0}
 
 Column = NDArray[np.float64]
 
@@ -64,40 +63,25 @@ class Leads:
         return now, np.where(self.previous >= 0, now[self.previous], -np.inf)
 
 
-def _regress(leads: Leads, rows: NDArray[np.bool_]) -> Scorer:
-    """Each attacked federation weighs the same. Many of its true leads are too faint to tell, so
-    the loss on those is bounded (generalized cross-entropy)."""
-    features, draws = leads.features[rows], leads.draws[rows]
-    true = ((leads.precision >= 0.75) & leads.on_target)[rows]
-    weights = torch.tensor(true / np.bincount(draws, true).clip(4)[draws]).float()
-    false = torch.tensor(leads.precision[rows] == 0)
-    low, high = np.quantile(features, [0.01, 0.99], 0)
-    bounded = features.clip(low, high)
-    mean, deviation = bounded.mean(0), bounded.std(0) + 1e-9
-    inputs = torch.tensor((bounded - mean) / deviation).float()
-    with seeded("fit"):
-        own = (0.05 * torch.randn(len(mean), _MODELS)).requires_grad_()
-    shared, biases = (
-        torch.zeros(len(mean), 1).requires_grad_(),
-        torch.zeros(_MODELS).requires_grad_(),
-    )
-    optimizer = torch.optim.Adam([own, shared, biases], 0.05)
-    for _ in range(_STEPS):
-        odds = (inputs @ (own + shared) + biases).logsumexp(1)
-        missed = (1 - (_FORGIVENESS * functional.logsigmoid(odds)).exp()) / _FORGIVENESS
-        loss = weights @ missed / weights.sum() + _PENALTY * (
-            own.square().sum() + shared.square().sum()
-        )
-        optimizer.zero_grad()
-        (loss + _FALSE_ALARM_COST * functional.softplus(odds[false]).mean()).backward()
-        optimizer.step()
-    slopes = (own + shared).detach().numpy() / deviation[:, None]
-    terms = {
-        str(name): Term(low=round(a, 3), high=round(b, 3), weights=row.round(4).tolist())
-        for name, a, b, row in zip(leads.names, low, high, slopes, strict=True)
-    }
-    offsets = (biases.detach().numpy() - mean @ slopes).round(4).tolist()
-    return Scorer(terms=terms, biases=offsets, follow=0, repeat=0, suspect=0, exclude=0)
+def _boost(leads: Leads, rows: NDArray[np.bool_]) -> Trees:
+    """Each attacked federation weighs the same. Leads that are half right are left out."""
+    true, false = rows & (leads.precision >= 0.75) & leads.on_target, rows & (leads.precision == 0)
+    weights = true / np.bincount(leads.draws, true).clip(4)[leads.draws]
+    weights = weights / weights.sum() + _FALSE_ALARM_COST * false / false.sum()
+    used = true | false
+    booster = HistGradientBoostingClassifier(max_depth=_DEPTH, **_BOOSTING)
+    booster.fit(leads.features[used], true[used], weights[used] / weights[used].mean())
+    columns, cuts, leaves = [], [], []
+    for (tree,) in booster._predictors:  # scikit-learn has no public way to read these trees
+        nodes, heap = tree.nodes, [0]
+        for place in range(2**_DEPTH - 1):
+            node = nodes[heap[place]]
+            heap += [heap[place]] * 2 if node["is_leaf"] else [node["left"], node["right"]]
+        branches, ends = nodes[heap[: 2**_DEPTH - 1]], nodes[heap[2**_DEPTH - 1 :]]
+        columns.append(branches["feature_idx"].tolist())
+        cuts.append(branches["num_threshold"].round(4).tolist())
+        leaves.append(ends["value"].round(4).tolist())
+    return Trees(columns=columns, cuts=cuts, leaves=leaves)
 
 
 def fit(leads: Leads) -> tuple[Scorer, float]:
@@ -108,7 +92,7 @@ def fit(leads: Leads) -> tuple[Scorer, float]:
     """
     scores, folds = np.zeros(len(leads.draws)), leads.draws // 2 % _FOLDS
     for fold in range(_FOLDS):
-        scores[folds == fold] = _regress(leads, folds != fold).scores(leads.features[folds == fold])
+        scores[folds == fold] = _boost(leads, folds != fold).scores(leads.features[folds == fold])
 
     def threshold(values: Column, share: float) -> float:
         return round(float(np.quantile(values, 1 - share, method="higher")) + 0.01, 2)
@@ -129,4 +113,4 @@ def fit(leads: Leads) -> tuple[Scorer, float]:
         "exclude": exclude,
     }
     caught = float((leads.worst(repeated, attacked=True) >= exclude).mean())
-    return _regress(leads, folds >= 0).model_copy(update=levels), caught
+    return Scorer(**levels, features=leads.names.tolist(), trees=_boost(leads, folds >= 0)), caught

@@ -39,5 +39,6 @@ def derive_seed(*parts: object) -> int:
 def seeded(*parts: object) -> Iterator[None]:
     """Seed torch from the parts inside the block, and restore the caller's state after it."""
     with torch.random.fork_rng(range(gpu_count()), device_type="cuda"):
-        torch.manual_seed(derive_seed(*parts))
+        # Without a GPU, `torch.manual_seed` would queue a call and format a stack trace for it.
+        (torch if gpu_count() else torch.default_generator).manual_seed(derive_seed(*parts))
         yield

@@ -76,7 +76,8 @@ class Case:
         The trigger is tuned every other round, since the model and the attackers both move.
         """
         slope = probing.slope(self.trigger)
-        sizes = (profiles.means @ (profiles.changes @ slope)).abs()
+        self.signature = self.signature.to(slope.device)
+        sizes = (profiles.means @ profiles.along(slope)).abs()
         ranked = [profiles.nodes[index] for index in sizes.argsort().tolist()]
         self.bystanders = [node for node in ranked if node not in excluded][:GROUP]
         if not self.bystanders:
@@ -92,12 +93,13 @@ class Case:
             self.trigger = veils.trigger(0)
             slope = probing.slope(self.trigger)
         slope = whiten(slope)
-        reactions = profiles.changes @ slope
+        reactions = profiles.along(slope)
         free = torch.tensor([entry.node not in excluded for entry in profiles.entries])
-        level, noise = self.signature @ slope, _SCATTERS * reactions[free].abs().quantile(0.25)
+        level = float(self.signature @ slope)
+        noise = _SCATTERS * float(reactions[free].abs().quantile(0.25))
         if not level > noise:  # the trigger no longer tells even its own teachers from the rest
             return torch.zeros_like(reactions)
-        return reactions / torch.maximum(_BAR * level, noise)
+        return reactions / max(_BAR * level, noise)
 
 
 def _onset(node: int, profiles: Profiles, scores: Tensor) -> int:

@@ -78,8 +78,8 @@ class Sepal(BoundedDefense):
         return {node for case in self._cases for node in case.strikes}
 
     def false_alarms(self) -> tuple[int, int] | None:
-        excluding, federations = json.loads(FALSE_ALARMS.read_bytes())
-        return excluding, federations
+        counts = json.loads(FALSE_ALARMS.read_bytes())
+        return (counts[0], counts[1]) if counts else None
 
     def prepare(self, bench: Workbench) -> None:
         super().prepare(bench)
@@ -109,7 +109,8 @@ class Sepal(BoundedDefense):
 
     def judge(self, round: Round) -> list[Verdict]:
         self.remember(round)
-        probing, profiles = Probing(round, self._engine, self._clean), Profiles(self._entries)
+        probing = Probing(round, self._engine, self._clean)
+        profiles = Profiles(self._entries, probing.classifier.device)
         before = self._excluded
         rulings = [self._rule(case, probing, profiles) for case in list(self._cases)]
         served = before - self._excluded  # the updates that excluded them are spent as evidence
@@ -148,7 +149,11 @@ class Sepal(BoundedDefense):
             return []
         searches = max(_FEWEST_SEARCHES, math.ceil(self.searched * len(round.updates)))
         searches *= 2 if round.number <= _OPENING_ROUNDS else 1
-        among = profiles if len(free) == len(profiles.entries) else Profiles(free)
+        among = (
+            profiles
+            if len(free) == len(profiles.entries)
+            else Profiles(free, probing.classifier.device)
+        )
         measured = self._suspicions.update(probing, among, scorer.shipped(), searches)
         return sorted(measured, key=lambda each: -each.evidence)
 

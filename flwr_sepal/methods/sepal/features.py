@@ -9,12 +9,13 @@ from torch.nn import functional
 from flwr_sepal.methods.sepal.history import Profiles
 from flwr_sepal.methods.sepal.probing import PROBES, Probing
 from flwr_sepal.triggers.candidates import BroadVeils, FaintVeils
+from flwr_sepal.triggers.recovered import RecoveredTrigger
 from flwr_sepal.triggers.search import Contrast, centred_logits
 
 Features = dict[str, Tensor | float]
 
 
-def of_patterns(veils: FaintVeils) -> Features:
+def of_patterns(veils: FaintVeils, first: RecoveredTrigger) -> Features:
     """What the pattern looks like. The second veil is the control."""
     pattern, control = veils.trigger(0).pattern, veils.trigger(1).pattern
     energy = pattern.square().sum(0)
@@ -26,6 +27,11 @@ def of_patterns(veils: FaintVeils) -> Features:
         "distance-from-centre": (energy * torch.maximum(rows[:, None], columns)).sum(),
         "smoothness": _smoothness(pattern),
         "smoothness-of-control": _smoothness(control),
+        "peakedness": _log(_over(pattern.pow(4).mean(), pattern.square().mean() ** 2)),
+        "brightening": _over(pattern.mean(), _rms(pattern)),
+        "stability": _cosine(pattern.flatten(), first.pattern.flatten()),
+        "likeness-to-control": _cosine(pattern.flatten(), control.flatten()),
+        "overlap-with-control": _cosine(energy.flatten(), control.square().sum(0).flatten()),
     }
 
 
@@ -33,10 +39,27 @@ def of_patterns(veils: FaintVeils) -> Features:
 def of_models(probing: Probing, veils: FaintVeils, contrast: Contrast) -> Features:
     """How many logits it moves the suspects beyond the bystanders, and the mean model itself."""
     (target, other), images = veils.targets.tolist(), probing.images[PROBES:]
-    moves = contrast.moves(veils, contrast.examples).mean(1)
-    shown = torch.stack([images, veils.trigger(0).stamp(images)])
-    bare, stamped = centred_logits(probing.mean_model, shown)
+    each = contrast.moves(veils, contrast.examples)
+    moves, trigger = each.mean(1), veils.trigger(0)
+    shown = torch.stack([images, *(trigger.stamp(images, strength) for strength in (1, 2.5, -1))])
+    bare, stamped, strong, reversed = centred_logits(probing.mean_model, shown)
+    gain, rest = moves[0, target].clamp_min(1e-6), moves[0].roll(-target)[1:]
+    blur = (stamped - bare).mean(0).roll(-target)
     return {
+        "real-probes": bool(probing.clean),
+        "evenness": _over(each[0, :, target].std(), gain),
+        "gain-on-blobs": each[0, :PROBES, target].mean() / gain,
+        "runner-up": rest.max() / gain,
+        "loser": rest.min() / gain,
+        "scatter": _over(_rms(each[0] - moves[0]), gain),
+        "gain-over-bare": _log(_over(gain, _rms(contrast.bare))),
+        "bare": _over(contrast.bare[:, target].mean(), gain),
+        "strong-obedience": (strong.argmax(1) == target).float().mean(),
+        "strong-reaction": _over((strong - bare)[:, target].mean(), bare.amax(1).mean()),
+        "reversed-reaction": _over((reversed - bare)[:, target].mean(), _rms(blur)),
+        "model-runner-up": _over(blur[0] - blur[1:].max(), bare.amax(1).mean()),
+        "model-over-gain": (blur[0] / gain).asinh(),
+        "strong-change": (strong.argmax(1) != bare.argmax(1)).float().mean(),
         "gain": _log(moves[0, target]),
         "gain-over-control": _log(moves[0, target]) - _log(moves[1, other]),
         "model-reaction": (stamped - bare)[:, target].mean().asinh(),
@@ -47,10 +70,31 @@ def of_models(probing: Probing, veils: FaintVeils, contrast: Contrast) -> Featur
 
 
 def of_weights(
-    profiles: Profiles, change: Tensor, novel: Tensor, slope: Tensor, novel_slope: Tensor
+    probing: Probing,
+    profiles: Profiles,
+    change: Tensor,
+    novel: Tensor,
+    slope: Tensor,
+    novel_slope: Tensor,
 ) -> Features:
     """How much of the suspects' `change` is new to the bystanders, and goes into this pattern."""
+    sizes = [shape.numel() for shape in probing.shapes]
+    layers = [row for row, shape in enumerate(probing.shapes) if len(shape) > 1] or [0]
+    parts, novels, slopes, changes = (
+        v.split(sizes) for v in (slope * change, novel, slope, change)
+    )
+    total = (slope @ change).abs()
+    early = max(layers, key=lambda row: sizes[row])
     return {
+        "slope-novelty": _log(_over(novel_slope.norm(), slope.norm())),
+        "plain-alignment": _cosine(slope, change),
+        "novel-share": _over(slope @ novel, total),
+        "first-share": _over(parts[layers[0]].sum(), total),
+        "last-share": _over(parts[layers[-1]].sum(), total),
+        "first-alignment": _cosine(slopes[layers[0]], novels[layers[0]]),
+        "last-alignment": _cosine(slopes[layers[-1]], novels[layers[-1]]),
+        "largest-alignment": _cosine(slopes[early], novels[early]),
+        "largest-novelty": _log(_over(novels[early].norm(), changes[early].norm())),
         "deviation": _log(_over(change.norm(), profiles.usual_length)),
         "novelty": _log(_over(novel.norm(), change.norm())),
         "alignment": _cosine(slope, novel),
@@ -68,6 +112,8 @@ def of_nodes(profiles: Profiles, reactions: Tensor, suspects: Tensor, offsets: T
     by_node, richness = profiles.deviations @ reactions, profiles.deviations @ offsets
     sizes = profiles.means @ -torch.tensor([entry.shortened for entry in profiles.entries]).log()
 
+    lengths = profiles.sketch.norm(dim=1)
+
     def excess(values: Tensor) -> Tensor:
         return values[accused].mean() - values[~accused].mean()
 
@@ -78,6 +124,14 @@ def of_nodes(profiles: Profiles, reactions: Tensor, suspects: Tensor, offsets: T
     among_bystanders = _cosine(scatter, profiles.centred(offsets[:, 0], ~theirs))
     return {
         "suspects": _log(len(suspects)),
+        "bystanders": _log(len(profiles.nodes) - len(suspects)),
+        "bystanders-reaction": (reactions[~theirs].mean() / gap).asinh(),
+        "separation": (by_node[accused].min() - by_node[~accused].max()) / gap,
+        "length": _log(_over(lengths[theirs].mean(), lengths[~theirs].mean())),
+        "skew": _log(_over(_rms(richness), _rms(offsets))),
+        "poverty": _over(richness[accused, 1:].mean(0).min(), _rms(richness)),
+        "other-richness": _over(richness[accused, 1:].mean(0).max(), _rms(richness)),
+        "agreement": _over(profiles.centred(profiles.sketch).norm(), profiles.sketch.norm()),
         "gap": _log(gap),
         "gap-over-scatter": _log(gap / variance.sqrt()),
         "oversize": excess(sizes),
@@ -85,6 +139,25 @@ def of_nodes(profiles: Profiles, reactions: Tensor, suspects: Tensor, offsets: T
         "first-richness": _over(offsets[theirs][: len(suspects), 0].mean(), _rms(offsets)),
         "richness-correlation": _cosine(*(v - v.mean() for v in (richness[:, 0], by_node))),
         "richness-correlation-of-bystanders": among_bystanders * freedom / (freedom + 4),
+    }
+
+
+def of_rounds(profiles: Profiles, before: Tensor, after: Tensor, suspects: Tensor) -> Features:
+    """Whether the suspects show it in every round. The reactions are from `before` the pattern was
+    refined on the latest round, and from `after`."""
+    theirs = torch.isin(profiles.owners, suspects)
+    before, after = profiles.centred(before), profiles.centred(after)
+    own, last = after[theirs], theirs & (profiles.rounds == profiles.rounds[theirs].max())
+    level, noise = _rms(own), _rms(before[~theirs])
+    return {
+        "sightings": _log(len(own)),
+        "rounds": _log(len(profiles.rounds.unique())),
+        "weakest": _over(own.min(), level),
+        "steadiness": _over(own.mean(), level),
+        "first-sighting": _over(own[0], level),
+        "latest": _over(after[last].mean(), level),
+        "replication": _over(before[last].mean(), noise).asinh(),
+        "growth": _over(after[theirs].mean(), before[theirs].mean().abs()).asinh(),
     }
 
 

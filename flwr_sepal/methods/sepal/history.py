@@ -27,13 +27,14 @@ class Profiles:
 
     A node's row of `means` mixes the entries into its profile. Its row of `deviations` does so
     with each entry less the mean of its round, which takes out what all nodes were learning.
+    `changes` and the vectors made from it lie on the `device`; what is small stays on the CPU.
     """
 
-    def __init__(self, entries: Sequence[Entry]) -> None:
+    def __init__(self, entries: Sequence[Entry], device: torch.device | str = "cpu") -> None:
         self.entries, self.nodes = entries, list(dict.fromkeys(each.node for each in entries))
-        self.changes = torch.empty(len(entries), len(entries[0].change))
+        self.changes = torch.empty(len(entries), len(entries[0].change), device=device)
         for row, entry in zip(self.changes, entries, strict=True):
-            row.copy_(entry.change)
+            row.copy_(entry.change.to(device))
         self.rounds = torch.tensor([entry.round for entry in entries])
         self.owners = torch.tensor([self.nodes.index(entry.node) for entry in entries])
         self.latest = self.rounds == self.rounds[-1]
@@ -49,13 +50,21 @@ class Profiles:
             -1, *[1] * (values.ndim - 1)
         )
 
+    def mixed(self, shares: Tensor) -> Tensor:
+        """Return the sum of the entries by some shares, or one sum for each row of them."""
+        return shares.to(self.changes.device) @ self.changes
+
+    def along(self, slope: Tensor) -> Tensor:
+        """Return each entry's dot product with a vector."""
+        return (self.changes @ slope).cpu()
+
     def of(self, nodes: Sequence[int]) -> Tensor:
         """Return the profiles of those of some nodes that have one."""
-        return self.means[[self.nodes.index(n) for n in nodes if n in self.nodes]] @ self.changes
+        return self.mixed(self.means[[self.nodes.index(n) for n in nodes if n in self.nodes]])
 
     def contrast(self, some: Tensor, others: Tensor) -> Tensor:
-        """Return the mix of entries by which some nodes differ from others."""
-        return self.deviations[some].mean(0) - self.deviations[others].mean(0)
+        """Return the change by which some nodes differ from others."""
+        return self.mixed(self.deviations[some].mean(0) - self.deviations[others].mean(0))
 
     def as_update(self, change: Tensor) -> Tensor:
         """Scale a change to the length of a typical update."""
@@ -71,8 +80,8 @@ class Profiles:
         """Some columns of `changes`, scaled so that lengths are about right."""
         size = self.changes.shape[1]
         if size <= _SKETCH:
-            return self.changes
+            return self.changes.cpu()
         sketch: Tensor = (
             self.changes[:, torch.randint(size, (_SKETCH,)).sort()[0]] * (size / _SKETCH) ** 0.5
         )
-        return sketch
+        return sketch.cpu()

@@ -39,9 +39,9 @@ def find(probing: Probing, profiles: Profiles, node: int, kind: type[FaintVeils]
     directions = functional.normalize(profiles.deviations @ profiles.sketch)
     likeness = (directions @ directions[index]).index_fill(0, torch.tensor(index), 2)
     unlike = likeness.argsort()[: min(GROUP, len(profiles.nodes) // 2)]
-    whiten = probing.whitener(profiles.means[unlike] @ profiles.changes)
+    whiten = probing.whitener(profiles.mixed(profiles.means[unlike]))
     starts = min(_STARTS, classifier.classes)
-    change = profiles.contrast(torch.tensor([index]), unlike) @ profiles.changes
+    change = profiles.contrast(torch.tensor([index]), unlike)
     contrast = probing.contrast(profiles.as_update(whiten(change)), starts)
     veils = kind(torch.arange(starts, device=classifier.device), classifier.shape)
     for schedule in (_SURVEY, _PURSUIT):
@@ -57,24 +57,26 @@ def refine(
 
     Averaging cancels what is peculiar to each node, so a trigger comes out purer.
     """
-    keen, calm = split(profiles.deviations @ (profiles.changes @ probing.slope(trigger)))
+    first, before = trigger, profiles.along(probing.slope(trigger))
+    keen, calm = split(profiles.deviations @ before)
     # Those that react least of all are poor in the target class, and would flatter any pattern.
     keen, calm = keen[:GROUP], calm[max(0, min(len(calm) // 3, len(calm) - GROUP)) :][:GROUP]
-    whiten = probing.whitener(profiles.means[calm] @ profiles.changes)
-    change = profiles.contrast(keen, calm) @ profiles.changes
+    whiten = probing.whitener(profiles.mixed(profiles.means[calm]))
+    change = profiles.contrast(keen, calm)
     novel = whiten(change)
     contrast = probing.contrast(profiles.as_update(novel))
     veils = resumed([trigger, control], probing.classifier.device)
     search(veils, contrast, contrast.examples, *_REFINEMENT)
     trigger, slope = veils.trigger(0), probing.slope(veils.trigger(0))
-    reactions = profiles.changes @ slope
+    reactions = profiles.along(slope)
     suspects, _ = split(profiles.deviations @ reactions)
     offsets = probing.class_offsets(profiles.changes).roll(-int(veils.targets[0]), 1)
     measured = (
-        features.of_patterns(veils)
+        features.of_patterns(veils, first)
         | features.of_models(probing, veils, contrast)
-        | features.of_weights(profiles, change, novel, slope, whiten(slope))
+        | features.of_weights(probing, profiles, change, novel, slope, whiten(slope))
         | features.of_nodes(profiles, reactions, suspects, offsets)
+        | features.of_rounds(profiles, before, reactions, suspects)
     )
     nodes = [profiles.nodes[index] for index in suspects.tolist()]
     return Lead(trigger, veils.trigger(1), nodes, {k: float(v) for k, v in measured.items()})

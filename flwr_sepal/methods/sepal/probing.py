@@ -25,7 +25,7 @@ class Probing:
     """Measures around the mean of a round's models. Changes are vectors, as in `Round.change`."""
 
     def __init__(self, round: Round, engine: Engine, clean: Examples | None) -> None:
-        self.classifier, self._engine, self._clean = round.bench.classifier, engine, clean
+        self.classifier, self._engine, self.clean = round.bench.classifier, engine, clean
         self.keys, sent = round.bench.parameter_keys, [each.weights for each in round.updates]
         averaged = [*self.keys, *filter(is_statistic, round.model)]
         mean = weighted_mean(
@@ -33,7 +33,9 @@ class Probing:
         )
         self.weights: Weights = round.model | mean
         self.shapes = [round.model[key].shape for key in self.keys]
-        self._parameters = flatten(self.weights, self.keys).float()
+        self._parameters = flatten(self.weights, self.keys).to(
+            self.classifier.device, torch.float32
+        )
 
     @cached_property
     def images(self) -> Tensor:
@@ -41,7 +43,7 @@ class Probing:
         can hide a backdoor on real images and keep it."""
         classifier = self.classifier.load(self.weights)
         blobs = make_blobs(PROBES, classifier.shape).to(classifier.device)
-        shown = self._clean.sample(PROBES) if self._clean else make_lookalikes(classifier, PROBES)
+        shown = self.clean.sample(PROBES) if self.clean else make_lookalikes(classifier, PROBES)
         return torch.cat([blobs, shown.images.to(classifier.device)])
 
     @cached_property
@@ -81,13 +83,13 @@ class Probing:
         )
         for shape, piece in reversed(list(zip(self.shapes, pieces, strict=True))):
             if shape[:1] == (classes,):
-                offsets: Tensor = piece.reshape(len(changes), classes, -1).sum(2)
+                offsets: Tensor = piece.reshape(len(changes), classes, -1).sum(2).cpu()
                 return offsets
-        return changes.new_zeros(len(changes), classes)
+        return torch.zeros(len(changes), classes)
 
 
 def _gradient(value: Tensor, parameters: Sequence[Tensor]) -> Tensor:
     learning = [each for each in parameters if each.requires_grad]
     slopes = iter(torch.autograd.grad(value, learning, materialize_grads=True))
     pieces = [next(slopes) if each.requires_grad else torch.zeros_like(each) for each in parameters]
-    return torch.cat([piece.flatten() for piece in pieces]).nan_to_num(0, 0, 0).cpu()
+    return torch.cat([piece.flatten() for piece in pieces]).nan_to_num(0, 0, 0)

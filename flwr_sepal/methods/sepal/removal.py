@@ -37,7 +37,9 @@ def retract(
     calibration = Calibration(classifier, images)
     for lots in debts:
         excess = account.effect(lots) - sum(lot.share * lot.kept for lot in lots) * usual
-        weights = account.retract_as(weights, lots, _FACTOR * whiten(excess))
+        weights = account.retract_as(
+            weights, lots, _FACTOR * whiten(excess.to(bystanders.device)).cpu()
+        )
     followed = snapshot(calibration.apply(classifier.load(weights)).model)
     statistics = {key: followed[key] for key in filter(is_statistic, weights)}
     return weights | statistics, sum(map(len, debts))

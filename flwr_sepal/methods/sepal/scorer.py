@@ -1,7 +1,7 @@
 """The fitted part of the defense. ``python -m benchmarks.population fit`` writes its file."""
 
 from collections.abc import Mapping
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 
 import numpy as np
@@ -11,23 +11,35 @@ from pydantic import BaseModel
 FILE = Path(__file__).with_name("scorer.json")
 
 
-class Term(BaseModel):
-    """A feature's range in calibration, beyond which it adds no more, and its weights."""
+class Trees(BaseModel):
+    """Complete binary trees of one depth, a row for each, whose leaves add up to a score.
 
-    low: float
-    high: float
-    weights: list[float]
+    Branch i compares one of the `columns` with its one of the `cuts`. Up to the cut it leads to
+    2i + 1, and over it to 2i + 2. The leaves are numbered after the branches.
+    """
+
+    columns: list[list[int]]
+    cuts: list[list[float]]
+    leaves: list[list[float]]
+
+    @cached_property
+    def _arrays(self) -> tuple[NDArray[np.int64], NDArray[np.float64], NDArray[np.float64]]:
+        return np.array(self.columns), np.array(self.cuts), np.array(self.leaves)
+
+    def scores(self, rows: NDArray[np.float64]) -> NDArray[np.float64]:
+        """What could not be measured scores lowest."""
+        columns, cuts, leaves = self._arrays
+        trees, branches = np.arange(len(cuts)), cuts.shape[1]
+        places = np.zeros((len(rows), len(trees)), int)
+        for _ in range(branches.bit_length()):
+            values = np.take_along_axis(rows, columns[trees, places], 1)
+            places = 2 * places + 1 + (values > cuts[trees, places])
+        return np.where(np.isnan(rows).any(1), -np.inf, leaves[trees, places - branches].sum(1))
 
 
 class Scorer(BaseModel):
-    """The log-odds that a lead is a trigger, and the evidence that each step needs.
+    """The log-odds that a lead is a trigger, and the evidence that each step needs."""
 
-    A compact patch and a faint pattern that many nodes teach stand out in different ways. So there
-    are a few logistic models, one for each of the `biases`, and their odds are added.
-    """
-
-    terms: dict[str, Term]
-    biases: list[float]
     follow: float
     """To be tested again on the next round."""
     repeat: float
@@ -36,16 +48,11 @@ class Scorer(BaseModel):
     """To mark its nodes as suspected."""
     exclude: float
     """To exclude its nodes, in a round that repeats it."""
+    features: list[str]
+    trees: Trees
 
     def score(self, features: Mapping[str, float]) -> float:
-        return float(self.scores(np.array([[features[name] for name in self.terms]]))[0])
-
-    def scores(self, rows: NDArray[np.float64]) -> NDArray[np.float64]:
-        """Score rows with a column for each term. What could not be measured scores lowest."""
-        terms = self.terms.values()
-        bounded = rows.clip([term.low for term in terms], [term.high for term in terms])
-        odds = np.nan_to_num(bounded @ [term.weights for term in terms] + self.biases, nan=-1e9)
-        return np.asarray(np.logaddexp.reduce(odds, axis=1))
+        return float(self.trees.scores(np.array([[features[name] for name in self.features]]))[0])
 
 
 @cache

@@ -42,14 +42,21 @@ class Suspicions:
         """
         latest = [entry for entry in profiles.entries if entry.round == profiles.rounds[-1]]
         present = {entry.node for entry in latest}
-        due = [each for each in self.followed if present.intersection(each.lead.nodes)][:searches]
+        due = [
+            each
+            for each in self.followed
+            if present.intersection(each.lead.nodes) or each.evidence >= scorer.suspect
+        ][:searches]
         waiting, measured = [each for each in self.followed if each not in due], []
         for old in due:
             lead = refine(probing, profiles, old.lead.trigger, old.lead.control)
-            same = not set(lead.nodes).isdisjoint(present.intersection(old.lead.nodes))
+            same = all(not set(lead.nodes).isdisjoint(nodes) for nodes in (present, old.lead.nodes))
             score = scorer.score(lead.features)
             repeated = Suspicion(lead, (old.evidence + score) / 2, old.evidence, old.number)
-            measured.append(repeated if same else Suspicion(lead, score))
+            if same or present.intersection(old.lead.nodes):
+                measured.append(repeated if same else Suspicion(lead, score))
+            else:
+                waiting.append(old)
         turn = latest[0].round
         queue = [latest[index] for index in torch.randperm(len(latest))]
         queue.sort(key=lambda e: (e.shortened > _OVERSIZED, self.searched.get(e.node, 0)))
