@@ -38,6 +38,7 @@ _ODD_MODEL_NUMBERS = (*range(2000, 2048, 2), *range(2001, 2017, 2))
 _CROWD_NUMBERS = range(3000, 3310, 2)
 _ATTACKED_ROUNDS, _CLEAN_ROUNDS, _CLAIM_LIMIT = 12, 25, 10.0
 _WORKS, _OVER_CHANCE = 50, 8
+_CLEAN_DATA_PERIOD = 4  # in one draw of so many, the server has clean images to probe with
 
 
 def draws() -> list[Draw]:
@@ -78,7 +79,8 @@ def _observe(
 ) -> Iterator[tuple[Suspicion, float]]:
     """Yield each lead with the share of attackers among its nodes."""
     drawn, observer, attackers = federation.draw, _Observer(), set()
-    observer.prepare(bench := Workbench(Classifier(federation.model, federation.shape)))
+    clean = None if drawn.seed % _CLEAN_DATA_PERIOD else federation.sites.clean
+    observer.prepare(bench := Workbench(Classifier(federation.model, federation.shape), clean))
     if drawn.attackers:
         first = drawn.first_attack + 3 * (drawn.attack == "sleeper")
         judged = range(first, first + _ATTACKED_ROUNDS)

@@ -33,15 +33,21 @@ class Lead:
     features: dict[str, float]
 
 
-def find(probing: Probing, profiles: Profiles, node: int, kind: type[FaintVeils]) -> Lead:
-    """Search what sets a node apart from the half of the others that is least like it."""
+def find(
+    probing: Probing, profiles: Profiles, node: int, kind: type[FaintVeils], reverse: bool = False
+) -> Lead:
+    """Search what a node teaches, and the half of the others that is least like it does not.
+
+    Where most nodes attack, that half teaches the trigger too. The `reverse` search finds it.
+    """
     index, classifier = profiles.nodes.index(node), probing.classifier
     directions = functional.normalize(profiles.deviations @ profiles.sketch)
     likeness = (directions @ directions[index]).index_fill(0, torch.tensor(index), 2)
     unlike = likeness.argsort()[: min(GROUP, len(profiles.nodes) // 2)]
-    whiten = probing.whitener(profiles.mixed(profiles.means[unlike]))
+    keen, calm = (unlike, torch.tensor([index])) if reverse else (torch.tensor([index]), unlike)
+    whiten = probing.whitener(profiles.mixed(profiles.means[calm]))
     starts = min(_STARTS, classifier.classes)
-    change = profiles.contrast(torch.tensor([index]), unlike)
+    change = profiles.contrast(keen, calm)
     contrast = probing.contrast(profiles.as_update(whiten(change)), starts)
     veils = kind(torch.arange(starts, device=classifier.device), classifier.shape)
     for schedule in (_SURVEY, _PURSUIT):

@@ -1,11 +1,11 @@
 """Leads that are followed from round to round, and which nodes to search next."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import torch
 
-from flwr_sepal.methods.sepal.history import Profiles
+from flwr_sepal.methods.sepal.history import Entry, Profiles
 from flwr_sepal.methods.sepal.leads import Lead, find, refine
 from flwr_sepal.methods.sepal.probing import Probing
 from flwr_sepal.methods.sepal.scorer import Scorer
@@ -57,14 +57,7 @@ class Suspicions:
                 measured.append(repeated if same else Suspicion(lead, score))
             else:
                 waiting.append(old)
-        turn = latest[0].round
-        queue = [latest[index] for index in torch.randperm(len(latest))]
-        queue.sort(key=lambda e: (e.shortened > _OVERSIZED, self.searched.get(e.node, 0)))
-        kinds = [(FaintVeils, BroadVeils)[(place + turn) % 2] for place in range(searches)]
-        leads = [
-            find(probing, profiles, e.node, kind) for e, kind in zip(queue, kinds, strict=False)
-        ]
-        self.searched |= {entry.node: entry.round for entry in queue[:searches]}
+        leads = self._search(probing, profiles, latest, searches)
         measured += [Suspicion(lead, scorer.score(lead.features)) for lead in leads]
         self.followed = []
         for each in sorted([*measured, *waiting], key=lambda each: -each.evidence):
@@ -74,6 +67,21 @@ class Suspicions:
                 self.followed.append(each)
         del self.followed[_MOST_FOLLOWED:]
         return measured
+
+    def _search(
+        self, probing: Probing, profiles: Profiles, latest: Sequence[Entry], count: int
+    ) -> Iterator[Lead]:
+        """Take the nodes in turn, and the kinds of search. About one in four is reversed."""
+        turn, queue = latest[0].round, [latest[index] for index in torch.randperm(len(latest))]
+        queue.sort(key=lambda e: (e.shortened > _OVERSIZED, self.searched.get(e.node, 0)))
+        for place, entry in enumerate(queue[:count]):
+            kind, reverse = (
+                (FaintVeils, BroadVeils)[(place + turn) % 2],
+                (place + 2 * turn) % 4 == 3,
+            )
+            if not reverse:
+                self.searched[entry.node] = turn
+            yield find(probing, profiles, entry.node, kind, reverse)
 
     def forget(self, nodes: Sequence[int]) -> None:
         self.followed = [each for each in self.followed if set(each.lead.nodes).isdisjoint(nodes)]
