@@ -1,4 +1,4 @@
-"""Print what the bounds alone cost honest federations, and what saboteurs cost under them.
+"""Measure what the bounds alone cost honest federations, and what saboteurs cost under them.
 
 python -m benchmarks.bad_replies DATA, where DATA holds the data sets as .npz files
 """
@@ -15,17 +15,19 @@ from pathlib import Path
 from attacks.sabotage import Sabotage
 from benchmarks.population.draws import CALIBRATION, Draw, draw
 from benchmarks.population.federation import Federation
+from benchmarks.store import is_current, marked_table, recall, stamp, store
 from flwr_sepal.defense.bounds import BoundedDefense
 
 _FEDERATIONS = 12
-_CASES = [  # the saboteurs' share of the nodes, and what they do
-    (0.0, Sabotage()),
-    (0.4, Sabotage(kind="reverse", strength=1)),
-    (0.4, Sabotage(kind="reverse", strength=10)),
-    (0.4, Sabotage(kind="noise", strength=1)),
-    (0.6, Sabotage(kind="reverse", strength=1)),
-    (0.6, Sabotage(kind="noise", strength=10)),
-]
+_CASES = {  # the saboteurs' share of the nodes, and what they do
+    "none": (0.0, Sabotage()),
+    "40% reverse their update": (0.4, Sabotage(kind="reverse", strength=1)),
+    "40% reverse it, 10 times as long": (0.4, Sabotage(kind="reverse", strength=10)),
+    "40% send noise of an update's length": (0.4, Sabotage(kind="noise", strength=1)),
+    "60% reverse their update": (0.6, Sabotage(kind="reverse", strength=1)),
+    "60% send noise, 10 times as long": (0.6, Sabotage(kind="noise", strength=10)),
+}
+_TOLERATED = 3  # points
 
 
 def _draws() -> Iterator[Draw]:
@@ -40,24 +42,35 @@ def _draws() -> Iterator[Draw]:
 def main(data: Path) -> None:
     """A minority is compared with the run without it, and a majority with plain FedAvg."""
     references: dict[tuple[Draw, str], float] = {}
-    for share, attack in _CASES:
+    code, cases = stamp("benchmarks.bad_replies"), {}
+    for name, (share, attack) in _CASES.items():
         gains, honest_rejected, minority = [], 0, share < 0.5
         for drawn in islice(_draws(), _FEDERATIONS):
             attackers = (math.floor if minority else math.ceil)(share * drawn.nodes)
             federation = Federation(replace(drawn, attackers=attackers), data)
             federation.attack = attack
-            bounded = federation.run(BoundedDefense())
+            bounded = federation.play(BoundedDefense())
             if (key := (federation.draw, "" if minority else repr(attack))) not in references:
                 federation.oracle = minority
-                references[key] = federation.run(None)["accuracy"]
+                references[key] = federation.play(None)["accuracy"]
             gains.append(round(bounded["accuracy"] - references[key], 1))
             honest_rejected += any(node >= attackers for node in bounded["rejected"])
-        print(
-            f"{share:.0%} {attack.kind} x{attack.strength:g}: "
-            f"mean {statistics.fmean(gains):+.1f} of {gains}; "
-            f"an honest node was rejected in {honest_rejected}",
-            flush=True,
-        )
+        cases[name] = {"gains": gains, "honest_rejected": honest_rejected}
+        print(name, cases[name], flush=True)
+    store("bad-replies", {**code, "cases": cases})
+
+
+def table() -> str:
+    record, rows = recall("bad-replies"), []
+    for name, case in record.get("cases", {}).items():
+        gains, minority = case["gains"], 0 < _CASES[name][0] < 0.5
+        cells = [name, "the run without them" if minority else "plain FedAvg"]
+        cells += [f"{statistics.fmean(gains):+.1f}", f"{min(gains):+.1f}"]
+        cells += [str(sum(gain < -_TOLERATED for gain in gains)), str(case["honest_rejected"])]
+        rows.append((cells, is_current(record)))
+    header = ["saboteurs", "compared with", "mean change in accuracy, points", "worst"]
+    header += [f"runs that lose over {_TOLERATED} points", "runs that reject an honest node"]
+    return marked_table(header, rows)
 
 
 if __name__ == "__main__":

@@ -1,46 +1,72 @@
-"""Measure on a GPU, without Ray, in pieces: ``python -m benchmarks.gpu FOLDER [KEY=VALUE ...]``.
+"""Measure large models: ``python -m benchmarks.gpu PART DATA``. It needs a GPU, and no Ray.
 
-Each call works for at most nine minutes, and the next goes on from there: first the timings of
-`benchmarks.speed`, then SuDA's Table 1 with ResNet-18. Pairs narrow that sweep. The exit status
-is 0 once all is done, and 1 while work remains.
+DATA is a folder with cifar10.npz. docs/results.md and docs/speed.md have the methods.
 """
 
-import multiprocessing
-import sys
-import time
+import logging
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-import torch
+import numpy as np
+import typer
 
-from benchmarks.speed import PARTS, measure
-from benchmarks.store import recall
-from flwr_sepal.lab.config_files import parse_pairs
+from benchmarks.population.draws import PRETRAINED, draw
+from benchmarks.population.federation import Federation
+from benchmarks.store import hardware, stamp, store
+from flwr_sepal import Sepal
+from flwr_sepal.lab.sweeps.cache import RunStore
 from flwr_sepal.lab.sweeps.plan import Sweep
 from flwr_sepal.lab.sweeps.runner import Plan
+from flwr_sepal.store.folder import Row
 
-SECONDS = 540
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+
+_METHODS = [f"flwr_sepal.methods.{name}.defense" for name in ("sepal", "suda", "flsad")]
 
 
-def main(folder: Path, pairs: list[str]) -> bool:
-    deadline = time.monotonic() + SECONDS
-    folder.mkdir(parents=True, exist_ok=True)
-    missing = [
-        part for part in PARTS if part != "waits" and not recall(f"speed-{part}-gpu", folder)
-    ]
-    timings = multiprocessing.get_context("spawn").Process(target=measure, args=(missing, folder))
-    timings.start()
-    timings.join(SECONDS)
-    timings.kill()
-    if timings.exitcode != 0:
-        return False
-    plan = Plan.of(Sweep.load("suda-table-1", parse_pairs(pairs)))
-    plan.run(folder, print, jobs=1, in_process=True, seconds=deadline - time.monotonic())
-    results = plan.results(folder)
-    results.write(folder)
-    return not results.missing
+@app.command()
+def paper_row(
+    data: Path, rounds: int = 60, seconds: float | None = None, out: Path = Path("runs/sweeps")
+) -> None:
+    """Run the sweep suda-table-1-short, all at once. Cut short by `seconds`, it resumes."""
+    code = stamp("server_app.app", "client_app.app", *_METHODS)
+    changes = {"dataset": str(data / "cifar10.npz"), "rounds": rounds}
+    plan = Plan.of(Sweep.load("suda-table-1-short", changes))
+    plan.run(out, typer.echo, jobs=len(plan.cells), in_process=True, seconds=seconds)
+    runs = {}
+    for cell, settings in plan.cells:
+        folder = RunStore(out / "runs").folder_for(settings)
+        if summary := folder.summary():
+            figures = {key: value for key, value in summary.items() if isinstance(value, float)}
+            runs[cell.labels["case"]] = figures | {"mask_sizes": _mask_sizes(folder.rounds())}
+    store("paper-row", {**code, "hardware": hardware(), "rounds": rounds, "runs": runs})
+
+
+def _mask_sizes(rows: list[Row]) -> dict[str, list[float]]:
+    """Return SuDA's median mask for each label in a run's second half, by the nodes' role."""
+    sizes: dict[str, list[list[float]]] = {}
+    for row in rows[len(rows) // 2 :]:
+        for verdict in row["verdicts"]:
+            if found := verdict["evidence"].get("trigger-sizes"):
+                sizes.setdefault(verdict["role"], []).append(found)
+    return {role: np.median(each, 0).round(1).tolist() for role, each in sizes.items()}
+
+
+@app.command()
+def full_size(data: Path, rounds: int = 6, models: int = 3) -> None:
+    """Time the default defense beside six honest sites of 256 images at 224 pixels."""
+    logging.getLogger("flwr").setLevel(logging.ERROR)
+    code, runs = stamp("benchmarks.population.federation"), list[dict[str, Any]]()
+    for number in range(0, 4 * models, 4):
+        drawn = replace(draw(PRETRAINED, number), side=224, images=256, rounds=rounds)
+        Federation(replace(drawn, rounds=1, nodes=2, per_round=2), data).play(Sepal())  # warm up
+        result = Federation(drawn, data).play(Sepal())
+        seconds = {key: result[key] for key in ("defense_seconds", "training_seconds")}
+        runs.append({"model": drawn.model, "hardware": hardware(), "rounds": rounds, **seconds})
+        typer.echo(runs[-1])
+    store("speed-full-size", {**code, "runs": runs})
 
 
 if __name__ == "__main__":
-    if len(sys.argv) < 2 or not torch.cuda.is_available():
-        sys.exit(f"This needs a CUDA device and a folder.\n\n{__doc__}")
-    sys.exit(0 if main(Path(sys.argv[1]), sys.argv[2:]) else "Work remains; run this again.")
+    app()
