@@ -351,3 +351,39 @@ def test_the_apps_saboteur_is_named(tiny_data, tmp_path, kind, verdict):
     (row,) = run(tiny_data, tmp_path, defense="sepal", **settings).rounds()
     assert [v["kind"] for v in row["verdicts"] if v["role"] != "honest"] == [verdict]
     assert all(v["kind"] != verdict for v in row["verdicts"] if v["role"] == "honest")
+
+
+def two_class_accuracy(data, holdings, bounded, reversing=0):
+    """Each site holds trousers (1), sandals (5) or both. The first so many reverse their update."""
+
+    def examples(rows):
+        return Examples(data.images[rows], (data.labels[rows] == 5).long())
+
+    with seeded("two classes"):
+        model = nn.Sequential(nn.Flatten(), nn.Linear(49, 16), nn.ReLU(), nn.Linear(16, 2))
+    held = [torch.isin(data.labels, torch.tensor(each)).nonzero()[:, 0] for each in holdings]
+    sites = [examples(rows[100 * site :][:100]) for site, rows in enumerate(held)]
+    weights, keys = snapshot(model), parameter_keys(model)
+    strategy = Defended(FedAvg(), model=model, input_shape=SHAPE, defense=BoundedDefense())
+    for number in range(1, 21):
+        sent = {}
+        for node, site in enumerate(sites):
+            model.load_state_dict(weights)
+            with seeded(node, number):
+                Recipe(1, 25, 0.05).train(model, site)
+            sent[node] = rescale(snapshot(model), weights, -1 if node < reversing else 1, keys), 100
+        plain = weighted_mean(*zip(*sent.values(), strict=True))
+        weights = answer(strategy, weights, sent, number) if bounded else plain
+    model.load_state_dict(weights)
+    test = examples(torch.isin(data.labels, torch.tensor([1, 5])))
+    return 100 * float((model(test.images).argmax(1) == test.labels).float().mean())
+
+
+@pytest.mark.parametrize("holdings", [[1, 1, 5], [5, 5, 5, 1], [1, 1, 1, 5, 5]], ids=str)
+def test_sites_that_each_hold_one_class_of_two_learn_as_under_fedavg(data, holdings):
+    plain, bounded = (two_class_accuracy(data, holdings, each) for each in (False, True))
+    assert bounded > plain - 3 > 80
+
+
+def test_reversed_updates_are_still_stopped_with_two_classes(data):
+    assert two_class_accuracy(data, [[1, 5]] * 5, True, reversing=2) > 95

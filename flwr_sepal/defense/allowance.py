@@ -111,18 +111,36 @@ class Allowance:
         size = self.members[node].size
         return math.sqrt(size * min(size, self._census.members[node].size))
 
+    def _counterweight(self, node: int, bound: float) -> float:
+        """The further length with which a node that resists the others can just cancel them.
+
+        The more the model favours the majority's class, the shorter the usual update. Held to that
+        length, the other class could never pull it back.
+        """
+        census = self._census
+        if not census.members[node].conduct.resists:
+            return 0.0
+        direction, others = census.measures[node].direction, [n for n in self.peers if n != node]
+        pulls = (
+            cosine(direction, census.measures[n].direction) * min(census.lengths[n], bound)
+            for n in others
+        )
+        return -sum(min(0, pull) for pull in pulls)
+
     def _bounded(self, node: int, room: float) -> Update:
         census, member, standing = self._census, self.members[node], self._standings[node]
         length, bound = (
             census.lengths[node],
             self._limits.clip * max(self._widest, self._usual * room),
         )
+        bound += self._counterweight(node, bound)
         examples = min(member.claim, self._claim * min(member.size, self._backed(node)))
         # Shortened, an update that points the others' way is of use. Any other also loses weight.
         plausible = bound
         if census.members[node].proven:
             plausible = max(2 * bound, self._usual * census.claimed_size(node, self._claim))
-        weight = standing.weight * (1 if standing.supported else within(length, plausible) ** 2)
+        trusted = standing.supported or member.conduct.resists
+        weight = standing.weight * (1 if trusted else within(length, plausible) ** 2)
         examples = examples * weight if weight < 1 else examples
         self.evidence[node] = {
             "norm": length,

@@ -67,6 +67,7 @@ class Census:
             )
             for key in sorted(model.keys() - keys)
         }
+        self._binary = any(model[key].shape[:1] in ((1,), (2,)) for key in keys[-1:])
         self.members = {node: self._member(node, history.members.get(node)) for node in self.sent}
         # They count toward medians, so that an unlucky sample changes little.
         self._absent = [each for node, each in history.members.items() if node not in self.sent]
@@ -93,7 +94,7 @@ class Census:
         return standings(conducts, (member.conduct for member in self._absent))
 
     def _member(self, node: int, earlier: Member | None) -> Member:
-        seen = self.measures[node].direction, self.ruler.position
+        seen = self.measures[node].direction, self.ruler.position, self.lengths[node]
         if earlier is None:
             return Member(Conduct(*seen))
-        return replace(earlier, conduct=earlier.conduct.after(*seen))
+        return replace(earlier, conduct=earlier.conduct.after(*seen, self._binary))

@@ -18,6 +18,7 @@ from torch.nn import functional
 CLEAR = 0.1
 """A cosine that is no accident of sketching or of noise."""
 
+_STRONG = 0.3  # a cosine
 _FADING, _MOST_A_ROUND = 0.8, 0.2  # so that an accusation takes three rounds of climbing
 _LOWEST, _CLIMBING, _DOUBTED, _IGNORED, _ACCUSED = -0.15, 0.05, 0.17, 0.3, 0.45  # sums of cosines
 _LEAST_WEIGHT = 0.01
@@ -29,19 +30,31 @@ def cosine(first: Tensor, second: Tensor) -> float:
 
 @dataclass(frozen=True)
 class Conduct:
-    """A node's latest direction, and the model that it answered."""
+    """A node's latest direction and length, and the model that it answered."""
 
     direction: Tensor
     position: Tensor
+    length: float
     climb: float = 0.0
     """The fading sum of the cosines. Its floor keeps a good past from hiding a bad present."""
     accused: bool = False
     """Whether its latest update was refused for climbing. It must then stop to be cleared."""
+    resists: bool = False
+    """Whether it holds the other class of two. Such a node opposes the rest as a reversed one does.
+    But it pushed harder when the model moved against it, and has kept its direction since."""
 
-    def after(self, direction: Tensor, position: Tensor) -> Self:
-        response = cosine(direction - self.direction, position - self.position)
-        climb = _FADING * self.climb + min(response, _MOST_A_ROUND)
-        return type(self)(direction, position, max(_LOWEST, climb), self.accused)
+    def after(self, direction: Tensor, position: Tensor, length: float, binary: bool) -> Self:
+        """`binary` says that the model has one or two outputs."""
+        step = position - self.position
+        response = cosine(direction - self.direction, step)
+        climb = max(_LOWEST, _FADING * self.climb + min(response, _MOST_A_ROUND))
+        opposed = binary and cosine(self.direction, step) < -_STRONG
+        harder = cosine(length * direction - self.length * self.direction, step) < -CLEAR
+        resists = (self.resists or (opposed and harder)) and cosine(
+            direction, self.direction
+        ) > _STRONG
+        climb = min(climb, 0.0) if resists else climb
+        return type(self)(direction, position, length, climb, self.accused, resists)
 
     def discounting(self, push: Tensor) -> Self:
         """Leave out the node's own part of a step. Its noise would look like a restoring force."""
@@ -83,7 +96,8 @@ def standings(conducts: Mapping[int, Conduct], absent: Iterable[Conduct]) -> dic
         weight = (_IGNORED - excess[node]) / (_IGNORED - _DOUBTED)
         if agrees and unity > -CLEAR and not accused:
             weight = 1.0
-        if min(-agreement[node], unity) > CLEAR and common < _CLIMBING and conduct.climb >= 0:
+        untested = common < _CLIMBING and conduct.climb >= 0 and not conduct.resists
+        if min(-agreement[node], unity) > CLEAR and untested:
             weight = 0.0
         weight = min(max(weight, _LEAST_WEIGHT), 1.0)
         found[node] = Standing(weight, agrees and weight == 1, accused and not agrees)
