@@ -46,7 +46,8 @@ class Leads:
             return cls(**{**arrays, "features": arrays["features"].astype(np.float64)})
 
     def save(self) -> None:
-        arrays: dict[str, Any] = vars(self) | {"features": self.features.astype(np.float16)}
+        halves = self.features.clip(-6e4, 6e4).astype(np.float16)
+        arrays: dict[str, Any] = vars(self) | {"features": halves}
         np.savez_compressed(FILE, **arrays)
 
     def worst(self, values: Column, attacked: bool = False) -> Column:
