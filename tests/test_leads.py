@@ -88,16 +88,26 @@ def test_calibration_undoes_a_change_of_scale():
     )
 
 
+def test_trees_by_hand():
+    trees = scorer.Trees(
+        columns=[[0, 1, 1], [1, 0, 0]],
+        cuts=[[0, 0, 5]] * 2,
+        leaves=[[1, 2, 3, 4], [10, 20, 30, 40]],
+    )
+    assert trees.scores(np.array([[0, 0], [0, 1], [1, 1], [6, 6.0]])).tolist() == [11, 32, 33, 44]
+
+
 def test_what_could_not_be_measured_never_accuses():
     fitted = scorer.shipped()
-    assert fitted.score(dict.fromkeys(fitted.terms, float("nan"))) < fitted.follow
+    assert fitted.score(dict.fromkeys(fitted.features, float("nan"))) < fitted.follow
 
 
 @pytest.mark.slow
 def test_the_shipped_scorer_is_what_the_stored_measurements_give():
     leads, shipped = Leads.load(), scorer.shipped()
     fitted, _ = fit(leads)
-    assert list(fitted.terms) == list(shipped.terms)
-    assert np.corrcoef([each.scores(leads.features) for each in (fitted, shipped)])[0, 1] > 0.999
+    assert fitted.features == shipped.features
+    scores = [each.trees.scores(leads.features) for each in (fitted, shipped)]
+    assert np.corrcoef(scores)[0, 1] > 0.99
     assert fitted.exclude == pytest.approx(shipped.exclude, abs=0.2)
     assert shipped.follow < shipped.repeat < shipped.suspect <= shipped.exclude

@@ -53,6 +53,6 @@ def test_a_draw_runs_undefended_under_the_oracle_and_in_calibration(fashion, tmp
     undefended, oracle = (Federation(drawn, tmp_path, o).play(None) for o in (False, True))
     assert oracle["attack_success"] < 20 < 80 < undefended["attack_success"]
     leads = calibration.measure([drawn], tmp_path, tmp_path)
-    assert list(leads.names) == list(scorer.shipped().terms)
-    best = scorer.shipped().scores(leads.features).argmax()
+    assert list(leads.names) == scorer.shipped().features
+    best = scorer.shipped().trees.scores(leads.features).argmax()
     assert (leads.precision[best], leads.on_target[best]) == (1, True)

@@ -124,6 +124,7 @@ def measure(drawn: list[Draw], data: Path, cache: Path) -> Leads:
                 names, key = list(seen.lead.features), (each.number, seen.number)
                 on_target = any_class or seen.lead.trigger.target == each.target
                 values = list(seen.lead.features.values())
-                rows.append((values, each.number, latest.get(key, -1), precision, on_target))
+                previous = latest.get(key, -1)
+                rows.append((values, each.number, each.model, previous, precision, on_target))
                 latest[key] = len(rows) - 1
     return Leads(np.array(names), *map(np.array, zip(*rows, strict=True)))

@@ -13,14 +13,19 @@ from flwr_sepal.methods.sepal.scorer import Scorer, Trees
 
 FILE = RECORDS / "calibration-leads.npz"
 
-EXCLUDING, SUSPECTING, REPEATING = 0.01, 0.10, 0.40
+EXCLUDING, SUSPECTING, REPEATING = 0.02, 0.10, 0.40
 """The shares of calibration's clean federations that may reach each threshold."""
 FOLLOWING = 0.3
 """The share of their leads that is followed."""
 
-_FOLDS, _DEPTH, _FALSE_ALARM_COST = 5, 4, 3.0
-_BOOSTING = {"max_iter": 200, "learning_rate": 0.06, "min_samples_leaf": 40, "max_features": 0.3}
-_BOOSTING |= {"l2_regularization": 10, "early_stopping": False, "random_state": 0}
+_DEPTH, _FALSE_ALARM_COST = 4, 3.0
+_BOOSTING = {"max_iter": 300, "learning_rate": 0.06, "min_samples_leaf": 100, "max_features": 0.3}
+_BOOSTING |= {"l2_regularization": 50, "early_stopping": False, "random_state": 0}
+_FREE = {"smoothness", "model-reaction", "reversed-reaction", "suspects", "bystanders", "length"}
+_FREE |= {"disagreement", "skew"}
+_CLEARING = {"runner-up", "richness", "richness-correlation"}
+"""These can only lower a score, and those that are not free only raise it. That carries over better
+to other architectures."""
 
 Column = NDArray[np.float64]
 
@@ -36,6 +41,7 @@ class Leads:
     names: NDArray[np.str_]
     features: Column
     draws: NDArray[np.int64]
+    models: NDArray[np.str_]
     previous: NDArray[np.int64]
     precision: Column
     on_target: NDArray[np.bool_]
@@ -70,7 +76,8 @@ def _boost(leads: Leads, rows: NDArray[np.bool_]) -> Trees:
     weights = true / np.bincount(leads.draws, true).clip(4)[leads.draws]
     weights = weights / weights.sum() + _FALSE_ALARM_COST * false / false.sum()
     used = true | false
-    booster = HistGradientBoostingClassifier(max_depth=_DEPTH, **_BOOSTING)
+    signs = [0 if name in _FREE else -1 if name in _CLEARING else 1 for name in leads.names]
+    booster = HistGradientBoostingClassifier(max_depth=_DEPTH, monotonic_cst=signs, **_BOOSTING)
     booster.fit(leads.features[used], true[used], weights[used] / weights[used].mean())
     columns, cuts, leaves = [], [], []
     for (tree,) in booster._predictors:  # scikit-learn has no public way to read these trees
@@ -88,11 +95,11 @@ def _boost(leads: Leads, rows: NDArray[np.bool_]) -> Trees:
 def fit(leads: Leads) -> tuple[Scorer, float]:
     """Return the scorer, and the share of attacked federations in which it would exclude attackers.
 
-    Thresholds and that share come from scores of federations that the scoring model was not
-    fitted to, by cross-validation.
+    Thresholds and that share come from cross-validation, in which each architecture is scored by
+    trees that never saw it.
     """
-    scores, folds = np.zeros(len(leads.draws)), leads.draws // 2 % _FOLDS
-    for fold in range(_FOLDS):
+    scores, folds = np.zeros(len(leads.draws)), leads.models
+    for fold in np.unique(folds):
         scores[folds == fold] = _boost(leads, folds != fold).scores(leads.features[folds == fold])
 
     def threshold(values: Column, share: float) -> float:
@@ -114,4 +121,6 @@ def fit(leads: Leads) -> tuple[Scorer, float]:
         "exclude": exclude,
     }
     caught = float((leads.worst(repeated, attacked=True) >= exclude).mean())
-    return Scorer(**levels, features=leads.names.tolist(), trees=_boost(leads, folds >= 0)), caught
+    return Scorer(
+        **levels, features=leads.names.tolist(), trees=_boost(leads, leads.draws >= 0)
+    ), caught

@@ -27,6 +27,12 @@ class Whitener:
             for shape, piece in zip(shapes, references.split(self._sizes, 1), strict=True)
         ]
 
+    @property
+    def largest_layer(self) -> slice:
+        """Where in a change the layer with the most weights lies."""
+        row = max(range(len(self._sizes)), key=lambda r: bool(self._layers[r]) * self._sizes[r])
+        return slice(sum(self._sizes[:row]), sum(self._sizes[: row + 1]))
+
     def __call__(self, change: Tensor) -> Tensor:
         pieces = zip(self._layers, self._shapes, change.split(self._sizes), strict=True)
         return torch.cat(

@@ -76,6 +76,12 @@ class Profiles:
         return length
 
     @cached_property
+    def disagreement(self) -> Tensor:
+        """The share of the entries' length that is not common to their round."""
+        share: Tensor = self.centred(self.sketch).norm() / self.sketch.norm().clamp_min(1e-12)
+        return share
+
+    @cached_property
     def sketch(self) -> Tensor:
         """Some columns of `changes`, scaled so that lengths are about right."""
         size = self.changes.shape[1]

@@ -63,8 +63,7 @@ def refine(
 
     Averaging cancels what is peculiar to each node, so a trigger comes out purer.
     """
-    first, before = trigger, profiles.along(probing.slope(trigger))
-    keen, calm = split(profiles.deviations @ before)
+    keen, calm = split(profiles.deviations @ profiles.along(probing.slope(trigger)))
     # Those that react least of all are poor in the target class, and would flatter any pattern.
     keen, calm = keen[:GROUP], calm[max(0, min(len(calm) // 3, len(calm) - GROUP)) :][:GROUP]
     whiten = probing.whitener(profiles.mixed(profiles.means[calm]))
@@ -78,11 +77,10 @@ def refine(
     suspects, _ = split(profiles.deviations @ reactions)
     offsets = probing.class_offsets(profiles.changes).roll(-int(veils.targets[0]), 1)
     measured = (
-        features.of_patterns(veils, first)
+        features.of_pattern(trigger.pattern)
         | features.of_models(probing, veils, contrast)
-        | features.of_weights(probing, profiles, change, novel, slope, whiten(slope))
+        | features.of_weights(whiten, change, novel, slope)
         | features.of_nodes(profiles, reactions, suspects, offsets)
-        | features.of_rounds(profiles, before, reactions, suspects)
     )
     nodes = [profiles.nodes[index] for index in suspects.tolist()]
     return Lead(trigger, veils.trigger(1), nodes, {k: float(v) for k, v in measured.items()})

@@ -25,7 +25,7 @@ class Probing:
     """Measures around the mean of a round's models. Changes are vectors, as in `Round.change`."""
 
     def __init__(self, round: Round, engine: Engine, clean: Examples | None) -> None:
-        self.classifier, self._engine, self.clean = round.bench.classifier, engine, clean
+        self.classifier, self._engine, self._clean = round.bench.classifier, engine, clean
         self.keys, sent = round.bench.parameter_keys, [each.weights for each in round.updates]
         averaged = [*self.keys, *filter(is_statistic, round.model)]
         mean = weighted_mean(
@@ -43,7 +43,7 @@ class Probing:
         can hide a backdoor on real images and keep it."""
         classifier = self.classifier.load(self.weights)
         blobs = make_blobs(PROBES, classifier.shape).to(classifier.device)
-        shown = self.clean.sample(PROBES) if self.clean else make_lookalikes(classifier, PROBES)
+        shown = self._clean.sample(PROBES) if self._clean else make_lookalikes(classifier, PROBES)
         return torch.cat([blobs, shown.images.to(classifier.device)])
 
     @cached_property
