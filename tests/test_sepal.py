@@ -96,7 +96,7 @@ def test_what_a_majority_got_in_is_taken_back(plain, monkeypatch, momentum):
             with_thresholds(blind, exclude=1e9)
             for _ in range(3):
                 sites.play(3)
-        assert [sites.play(3) for _ in range(2)] == ["eeeaa"] * 2
+        assert [sites.play(3) for _ in range(3)] == ["eeeaa"] * 3
         return sites.scores()
 
     (accuracy, success), (untouched, left) = outcome(Sepal()), outcome(Sepal(retraction=False))

@@ -1,5 +1,6 @@
 """A confirmed trigger, and the nodes that are excluded for it."""
 
+import math
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Self
@@ -76,7 +77,9 @@ class Case:
         The trigger is tuned every other round, since the model and the attackers both move.
         """
         slope = probing.slope(self.trigger)
-        self.signature = self.signature.to(slope.device)
+        # A retraction blunts the updates that it took out. The same nodes' newer ones still tell.
+        rivals = [self.signature.to(slope.device), profiles.of(list(self.strikes)).mean(0)]
+        self.signature = max(rivals, key=lambda each: float((each @ slope).nan_to_num(-math.inf)))
         sizes = (profiles.means @ profiles.along(slope)).abs()
         ranked = [profiles.nodes[index] for index in sizes.argsort().tolist()]
         self.bystanders = [node for node in ranked if node not in excluded][:GROUP]
