@@ -55,7 +55,10 @@ def _fill(tar):
             tar.add(path, f"{home}/{path.name}")
     native = [*stdlib.glob("lib-dynload/*.so"), *PACKAGES.glob("torch/lib/libtorch_cpu.so")]
     for library in _libraries([*programs.values(), *native]):
-        tar.add(library)
+        # A Python that brings its own libraries looks for them beside itself.
+        own = str(library.parent.resolve() / library.name)
+        moved = own.replace(str(Path(sys.base_prefix).resolve()), "/usr/local", 1)
+        tar.add(library, moved if sys.base_prefix != "/usr" and moved != own else library)
 
     write(f"{home}/site-packages/mounted.pth", MOUNT)
     metadata = [p for p in PACKAGES.glob("*.dist-info/METADATA") if "sepal" not in p.parent.name]

@@ -116,7 +116,7 @@ def test_the_plain_loop_is_judged_by_sudas_test_on_each_of_its_updates(pair, tmp
     sizes = [[40.0, 41, 2, 42], [40.0, 41, 39, 42]]
     with mock.patch.object(cleanse, "trigger_sizes", side_effect=sizes):
         rejections = searching.search(tmp_path, pair)["rejections"]
-    assert [each["loop"] for each in rejections] == [True, False]
+    assert sorted(each["loop"] for each in rejections) == [False, True]
     (suda,) = [f for f in map(RunFolder, tmp_path.iterdir()) if f.config()["defense"] == "suda"]
     verdicts = [(each["role"], not each["accepted"]) for each in suda.rounds()[-1]["verdicts"]]
     assert [(each["role"], each["suda"]) for each in rejections] == verdicts

@@ -11,7 +11,6 @@ import torch
 from odd_models import SHAPE, Net, lived_in
 from safetensors.torch import save_model
 from torch import nn
-from torch.torch_version import TorchVersion
 
 from flwr_sepal.errors import SetupError
 from flwr_sepal.lab.scan_weights import load_weights
@@ -124,12 +123,3 @@ def test_an_unusable_checkpoint_is_refused(tmp_path, write, cause):
     write(tmp_path / "w.pt")
     with pytest.raises(SetupError, match=cause):
         load_weights(Net(), tmp_path / "w.pt")
-
-
-def test_a_torch_whose_loader_can_run_code_reads_only_safetensors(tmp_path, monkeypatch):
-    torch.save(other(), tmp_path / "w.pt")
-    save_model(Net(), tmp_path / "w.safetensors")
-    monkeypatch.setattr(torch, "__version__", TorchVersion("2.9.1+cpu"))
-    with pytest.raises(SetupError, match=r"upgrade it to 2\.10"):
-        load_weights(Net(), tmp_path / "w.pt")
-    assert "13 of" in load_weights(Net(), tmp_path / "w.safetensors")

@@ -62,12 +62,9 @@ def test_logits_and_gradients_are_those_of_the_plain_model(name):
         torch.testing.assert_close(classifier.model.conv.weight.grad, plain.conv.weight.grad)
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit")
-@pytest.mark.parametrize(
-    "wrap", [torch.jit.script, pytest.param(torch.compile, marks=pytest.mark.slow)]
-)
-def test_scripted_and_compiled_models(wrap):
-    other = lived_in(cnn(SHAPE, 5), SHAPE)
+@pytest.mark.slow
+def test_a_compiled_model():
+    other, wrap = lived_in(cnn(SHAPE, 5), SHAPE), torch.compile
     assert_computes(Classifier(wrap(cnn(SHAPE, 5)), SHAPE), snapshot(wrap(other)), other)
 
 

@@ -403,11 +403,10 @@ def test_an_awkward_model_is_searched_while_the_caller_has_gradients_off(api, pa
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
-@pytest.mark.parametrize("wrap", [torch.compile, torch.jit.script])
-def test_a_compiled_or_scripted_model_may_be_partly_exchanged(wrap):
+def test_a_compiled_model_may_be_partly_exchanged():
     replies = [moved(origin := part_of(model := Net("head"), "head"))] * 2
     options, (images, _) = {"input_shape": SHAPE, "defense": Defense()}, clean()
-    result, strategy = play("messages", origin, replies, model=wrap(model), **options)
+    result, strategy = play("messages", origin, replies, model=torch.compile(model), **options)
     searched = Engine(strategy.guard.bench.classifier).model(strategy.guard.books.model)
     model.load_state_dict(result, strict=False)
     torch.testing.assert_close(searched(images), model.eval()(images))

@@ -16,7 +16,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from test_runtime import SEPAL, survivors
 
-from flwr_sepal import SetupError
+from flwr_sepal import Sepal, SetupError
 from flwr_sepal.errors import RunError
 from flwr_sepal.factories import Factory
 from flwr_sepal.lab.preflight import check_run
@@ -208,10 +208,16 @@ def test_a_run_stored_in_format_1_resumes(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     settings = json.loads((tmp_path / "settings.json").read_text())
     stored = RunFolder(tmp_path / "run").rounds()
+    judge, chances = Sepal.judge, []
+
+    def noted(defense, round):
+        chances.append(defense.preferences([0, 1]))
+        return judge(defense, round)
+
+    monkeypatch.setattr(Sepal, "judge", noted)
     resumed = run("data.npz", tmp_path / "run", resume=True, **settings)
     assert resumed.rounds()[:-1] == stored
-    assert set(stored[-1]["repair"]["convicts"]) <= set(resumed.rounds()[-1]["repair"]["excluded"])
-    assert stored[-1]["repair"]["convicts"]
+    assert (stored[-1]["repair"]["convicts"], chances) == ([1], [[1, 0.05]])
 
 
 def test_kill_9_leaves_no_process_and_resume_needs_only_the_folder(tiny_data, tmp_path):

@@ -16,9 +16,6 @@ from flwr_sepal.errors import SetupError
 from flwr_sepal.nn.keys import Matcher, prefixes_of
 from flwr_sepal.nn.weights import Weights
 
-_SAFE_TORCH = (
-    "2.10"  # before it, a crafted file runs code despite weights_only: GHSA-63cw-57p8-fm3p
-)
 _MAIN_COPY = ("state_dict", "model_state_dict", "model", "net")
 
 
@@ -38,21 +35,20 @@ def read_weights(path: Path) -> Weights:
         f"{path} is no checkpoint of plain weights, and loading anything else could run its "
         "code; save the model's state_dict() alone, or use safetensors"
     )
-    safetensors = path.suffix.lower() == ".safetensors"
-    if not safetensors and torch.__version__ < _SAFE_TORCH:
-        raise SetupError(
-            f"torch {torch.__version__} could run code from {path}; "
-            f"upgrade it to {_SAFE_TORCH} or later, or use safetensors"
-        )
     try:
-        if safetensors:
+        if path.suffix.lower() == ".safetensors":
             return load_file(path)
-        zipped = zipfile.is_zipfile(path)
-        foreign = torch.serialization.get_unsafe_globals_in_checkpoint(path) if zipped else []
+        zipfile.ZipFile(path).close()  # the format before torch 1.6 cannot be read safely
+        foreign = torch.serialization.get_unsafe_globals_in_checkpoint(path)
         with torch.serialization.safe_globals([(_Skipped, name) for name in foreign]):
             weights = _flattened(torch.load(path, map_location="cpu", weights_only=True))
     except pickle.UnpicklingError as error:
         raise code from error
+    except zipfile.BadZipFile as error:
+        raise SetupError(
+            f"{path} is damaged, or is a bare pickle, as torch wrote before 1.6. Loading one could "
+            "run its code; save the weights again with torch.save, or use safetensors"
+        ) from error
     except FileNotFoundError as error:
         raise SetupError(f"there is no file or folder {path}") from error
     except (

@@ -117,7 +117,7 @@ class Classifier(nn.Module):
         return self._hide_fixed()
 
     def _hide_fixed(self) -> Self:
-        """A copy of a compiled or scripted model comes without its hooks."""
+        """A copy of a compiled model comes without its hooks."""
         if self.fixed and self.fixed not in self.model._state_dict_hooks.values():
             nn.Module.register_state_dict_post_hook(self.model, self.fixed)
         return self

@@ -142,7 +142,7 @@ def _floats(model: nn.Module) -> Iterator[Tensor]:
 
 
 def set_trainable(model: nn.Module, trained: bool) -> None:
-    """Unlike `requires_grad_`, this suits TorchScript and integer weights."""
+    """Unlike `requires_grad_`, this suits integer weights."""
     for weight in _floats(model):
         weight.requires_grad_(trained)
 
