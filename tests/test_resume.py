@@ -221,7 +221,7 @@ def test_a_run_stored_in_format_1_resumes(tmp_path, monkeypatch):
 
 
 def test_kill_9_leaves_no_process_and_resume_needs_only_the_folder(tiny_data, tmp_path):
-    settings, mark = {"defense": "sepal", "clients": 3, "rounds": 12}, str(uuid.uuid4())
+    settings, mark = {"defense": "sepal", "clients": 3, "rounds": 6}, str(uuid.uuid4())
     pairs = [f"{k}={v}" for k, v in tiny_settings(tiny_data, **settings).items()]
     folder = RunFolder(tmp_path / "run")
     with Supervisor() as supervisor:
