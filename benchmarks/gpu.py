@@ -1,6 +1,6 @@
 """Measure large models: ``python -m benchmarks.gpu PART DATA``. It needs a GPU, and no Ray.
 
-DATA is a folder with cifar10.npz. docs/results.md and docs/speed.md have the methods.
+DATA is a folder with cifar10.npz. The figures go to benchmarks/records.
 """
 
 import logging

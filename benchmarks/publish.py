@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import bad_replies, sweep_tables, tables
-from benchmarks.population.draws import PRETRAINED
 from benchmarks.population.tables import Population, thresholds
 from flwr_sepal import Attack
 from flwr_sepal.lab.registry import Catalog, NameTable
@@ -64,10 +63,6 @@ TABLES: dict[str, Callable[[], str]] = {
     "speed": tables.speed,
     "speed-baselines": lambda: tables.seconds("baselines", "defense"),
     "speed-waits": lambda: tables.seconds("waits", "wait"),
-    "speed-full-size": tables.full_size,
-    "paper-row": tables.paper_row,
-    "paper-masks": tables.paper_masks,
-    "population-pretrained": lambda: Population(PRETRAINED).each_draw(),
     "settings": lambda: _options_table(_option_rows(Settings())),
     "defense-options": lambda: _named_options(Catalog.installed().defenses, Options),
     "shared-attack-options": lambda: _options_table(_option_rows(Attack())),

@@ -95,30 +95,3 @@ def seconds(part: str, heading: str) -> str:
     current = is_current(recall(f"speed-{part}"))
     rows = [([name, f"{spent:.2f}"], current) for name, spent in _figures(part).items()]
     return marked_table([heading, "seconds"], rows)
-
-
-def full_size() -> str:
-    record, rows = recall("speed-full-size"), []
-    for run in record.get("runs", []):
-        server, sites = (run[f"{side}_seconds"] / run["rounds"] for side in ("defense", "training"))
-        cells = [run["model"], f"{server:.2f}", f"{sites:.2f}", f"{server / sites:.2f}"]
-        rows.append((cells, is_current(record)))
-    return marked_table(["model", "server, seconds a round", "all sites' training", "ratio"], rows)
-
-
-def paper_row() -> str:
-    record = recall("paper-row")
-    columns = {"ACC": "total_accuracy", "ASR": "attack_success_rate", "MA": "main_accuracy"}
-    columns |= {"attackers rejected": "attackers_rejected", "honest rejected": "honest_rejected"}
-    rows = [
-        ([case, *(f"{run[key]:.1f}" for key in columns.values())], is_current(record))
-        for case, run in record.get("runs", {}).items()
-    ]
-    return marked_table(["case", *columns], rows)
-
-
-def paper_masks() -> str:
-    record = recall("paper-row")
-    sizes = record.get("runs", {}).get("suda-against-poison", {}).get("mask_sizes", {})
-    rows = [([role, *map(str, own)], is_current(record)) for role, own in sorted(sizes.items())]
-    return marked_table(["label", *map(str, range(10))], rows)

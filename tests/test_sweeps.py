@@ -201,3 +201,8 @@ def test_a_sweep_that_was_stopped_resumes_its_unfinished_run(tiny_data, tmp_path
     assert plan.results(tmp_path).missing == 1
     plan.run(tmp_path, print, jobs=1, in_process=True)
     assert (plan.results(tmp_path).missing, RunFolder(folder).rounds()) == (0, played)
+
+
+def test_runs_cannot_carry_on_from_one_another_through_a_folder():
+    with pytest.raises(SetupError, match="leave out 'folder'"):
+        Sweep.load("no-attack", {"folder": "memory"}).cells()

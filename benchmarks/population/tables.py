@@ -124,16 +124,3 @@ class Population:
             [kind, *(cell(label, test) for label in self.labels)] for kind, test in _KINDS.items()
         ]
         return markdown_table(["held, with", *map(LABELS.__getitem__, self.labels)], rows)
-
-    def each_draw(self) -> str:
-        def figures(label: str, number: int) -> str:
-            run = self.runs.get((label, number))
-            return f"{run['accuracy']:.1f} / {run['attack_success']:.1f}" if run else ""
-
-        rows, labels = [], ["fedavg", "oracle", *self.labels]
-        for number in sorted(number for label, number in self.runs if label == "sepal"):
-            drawn, run = draw(self.part, number), self.runs["sepal", number]
-            honest = sum(int(node) in drawn.honest for node in run["rejected"])
-            cells = [drawn.model, str(drawn.attackers), *(figures(each, number) for each in labels)]
-            rows.append(([*cells, f"{len(run['rejected']) - honest} / {honest}"], is_current(run)))
-        return marked_table(["model", "attackers", *labels, "excluded: attackers / honest"], rows)

@@ -145,6 +145,8 @@ class Sweep(Options):
             for axis, label in labels.items():
                 values = merge(values, axes[axis][label])
             values = merge(values, self._overrides)
+            if values.get("folder"):
+                raise SetupError("a sweep's runs must not share a memory; leave out 'folder'")
             if self.scored and labels["defense"] in (REFERENCE, UNDEFENDED):
                 values.pop("defense-options", None)
             cells += [Cell(labels, seed, values | {"seed": seed}) for seed in seeds]
