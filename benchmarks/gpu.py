@@ -34,9 +34,9 @@ def paper_row(
     changes = {"dataset": str(data / "cifar10.npz"), "rounds": rounds}
     plan = Plan.of(Sweep.load("suda-table-1-short", changes))
     plan.run(out, typer.echo, jobs=len(plan.cells), in_process=True, seconds=seconds)
-    runs = {}
+    runs, stored = {}, RunStore(out / "runs")
     for cell, settings in plan.cells:
-        folder = RunStore(out / "runs").folder_for(settings)
+        folder = stored.folder_for(settings)
         if summary := folder.summary():
             figures = {key: value for key, value in summary.items() if isinstance(value, float)}
             runs[cell.labels["case"]] = figures | {"mask_sizes": _mask_sizes(folder.rounds())}

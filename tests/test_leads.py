@@ -108,6 +108,6 @@ def test_the_shipped_scorer_is_what_the_stored_measurements_give():
     fitted, _ = fit(leads)
     assert fitted.features == shipped.features
     scores = [each.trees.scores(leads.features) for each in (fitted, shipped)]
-    assert np.corrcoef(scores)[0, 1] > 0.99
+    assert np.corrcoef(scores)[0, 1] > 0.999
     assert fitted.exclude == pytest.approx(shipped.exclude, abs=0.2)
     assert shipped.follow < shipped.repeat < shipped.suspect <= shipped.exclude
