@@ -204,7 +204,7 @@ def test_a_learning_rate_may_fall_and_rise_again():
         origin = result
 
 
-@pytest.mark.parametrize(("clip", "expected"), [(1.25, 1.0625), (2, 1.25)])
+@pytest.mark.parametrize(("clip", "expected"), [(1.2, 1.125), (2, 1.375)])
 def test_a_replacement_is_shortened_and_still_judged(clip, expected):
     seen = []
 
@@ -215,7 +215,7 @@ def test_a_replacement_is_shortened_and_still_judged(clip, expected):
 
     (result,), _ = aggregate(Watching(clip=clip), [1, 1, 1, 10], origin=[20.0])
     assert result == pytest.approx(20 + expected)
-    assert sorted(seen) == pytest.approx([clip / 10, 1, 1, 1])
+    assert sorted(seen) == pytest.approx([1.25 * clip / 10, 1, 1, 1])
 
 
 def test_a_claim_is_believed_step_by_step_up_to_the_size_limit():

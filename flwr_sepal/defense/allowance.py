@@ -8,11 +8,13 @@ from statistics import median_low
 import torch
 
 from flwr_sepal.defense import Evidence, Update
-from flwr_sepal.defense.anchors import within
+from flwr_sepal.defense.anchors import spread, within
 from flwr_sepal.defense.census import Census, History, Member
 from flwr_sepal.defense.conduct import CLEAR, cosine
 
-_MOST_SPREAD, _TENSOR_SLACK = 2.0, 3.0  # ratios of lengths
+_TENSOR_SLACK = 3.0  # a ratio of lengths
+# Powers of a spread. For log-normal sizes, they reach 2 and 2.7 deviations above the median.
+_LONGEST, _LARGEST = 3, 4
 _OVERSHOT = 1.5  # times the previous round's median length
 _LEVELLED = 10  # rounds
 
@@ -36,14 +38,18 @@ class Allowance:
         self, census: Census, history: History, limits: Limits, number: int, nodes: Collection[int]
     ) -> None:
         self._census, self._limits, self._number = census, limits, number
-        self._standings = census.standings(nodes)
-        best = max(each.weight for each in self._standings.values())
-        self.peers = [node for node in nodes if self._standings[node].weight >= best / 2]
+        self.standings = census.standings(nodes)
+        best = max(each.weight for each in self.standings.values())
+        self.peers = [node for node in nodes if self.standings[node].weight >= best / 2]
         self.voters = census.voters(self.peers)
         training = [node for node in self.peers if not census.measures[node].noise]
         self.median_length = median_low(census.lengths_of(training or self.peers))
+        unequal = spread(census.lengths_of(training or self.peers))
+        self.spread = math.sqrt(unequal * (history.spread or unequal))
         self._usual, self._widest = self._usual_lengths(nodes)
-        self._claim = census.usual_claim(self.voters)
+        claims = census.claims(self.voters)
+        self._claim = median_low(claims)
+        self._ordinary = min(limits.claim**2, spread(claims) ** _LARGEST)
         overshot = self._overshot(history)
         self.levelled_until = number + _LEVELLED if overshot else history.levelled_until
         self._shares = self._tensor_shares()
@@ -63,14 +69,14 @@ class Allowance:
         """
         census = self._census
         lengths = sorted(census.lengths_of(self.voters))
-        spread = min(_MOST_SPREAD, median_low(lengths) / lengths[(len(lengths) - 1) // 4])
+        wide = (1 + 1 / len(lengths)) * self.spread**_LONGEST  # a few lengths show little spread
         usual = census.anchor.usual(lengths)
         sound = [
             n for n in nodes if not (census.members[n].conduct.climbs or census.measures[n].noise)
         ]
         if 0 < 2 * len(sound) <= len(nodes):
             usual = max(usual, census.anchor.usual(census.lengths_of(sound)))
-        return usual, max(usual, census.anchor.usual(lengths, spread))
+        return usual, max(usual, census.anchor.capped(wide * usual))
 
     def _overshot(self, history: History) -> bool:
         """Tell whether a large node has taken too long a step: updates grow, and point back."""
@@ -88,28 +94,29 @@ class Allowance:
         return shares.median(0).values.maximum((sizes / sizes.sum()).sqrt())
 
     def _promoted(self, node: int) -> Member:
-        """A claim above the median is believed step by step, while the others point its way."""
-        member, standing, limits = self._census.members[node], self._standings[node], self._limits
+        """A claim beyond the ordinary is believed step by step, while the others point its way."""
+        member, standing, limits = self._census.members[node], self.standings[node], self._limits
         if standing.weight < 1 or self._number < self.levelled_until:
             earned = 1.0
         elif standing.supported:
-            earned = limits.claim * member.size
+            earned = max(self._ordinary, limits.claim * member.size)
         else:
-            earned = max(member.size, limits.claim) if member.proven else 1.0
+            earned = max(self._ordinary, max(member.size, limits.claim) if member.proven else 1.0)
         size = min(earned, self._census.claimed_size(node, self._claim), limits.size)
         claim = self._census.sent[node].examples
         return replace(member, claim=claim, size=max(1.0, min(size, self._backed(node))))
 
     def _backed(self, node: int) -> float:
         """The size that a length can back. A claim must not let a short update slow the rest."""
-        return (
-            self._limits.claim * self._census.lengths[node] / min(self._usual, self.median_length)
-        )
+        if self._census.ruler.two_classes:  # there a large site's update is short by turns
+            return math.inf
+        shortest = min(self._usual, self.median_length) * self._usual / self._widest
+        return self._limits.claim * self._census.lengths[node] / shortest
 
     def _room(self, node: int) -> float:
         """More examples make more steps. The room lags the size, so a new claim gains little."""
         size = self.members[node].size
-        return math.sqrt(size * min(size, self._census.members[node].size))
+        return math.sqrt(size * min(size, max(self._ordinary, self._census.members[node].size)))
 
     def _counterweight(self, node: int, bound: float) -> float:
         """The further length with which a node that resists the others can just cancel them.
@@ -128,18 +135,16 @@ class Allowance:
         return -sum(min(0, pull) for pull in pulls)
 
     def _bounded(self, node: int, room: float) -> Update:
-        census, member, standing = self._census, self.members[node], self._standings[node]
-        length, bound = (
-            census.lengths[node],
-            self._limits.clip * max(self._widest, self._usual * room),
-        )
+        census, member, standing = self._census, self.members[node], self.standings[node]
+        longest = max(self._widest, self._usual * room, census.anchor.capped(self._widest * room))
+        length, bound = census.lengths[node], self._limits.clip * longest
         bound += self._counterweight(node, bound)
         examples = min(member.claim, self._claim * min(member.size, self._backed(node)))
-        # Shortened, an update that points the others' way is of use. Any other also loses weight.
+        # Shortened, an update that agrees or restores is of use. Any other also loses weight.
         plausible = bound
         if census.members[node].proven:
             plausible = max(2 * bound, self._usual * census.claimed_size(node, self._claim))
-        trusted = standing.supported or member.conduct.resists
+        trusted = standing.supported or member.conduct.restores
         weight = standing.weight * (1 if trusted else within(length, plausible) ** 2)
         examples = examples * weight if weight < 1 else examples
         self.evidence[node] = {

@@ -35,6 +35,10 @@ class Anchor:
         """Return the median times `spread`, as far as the centre and the peak allow."""
         return min(spread * median_low(sizes), _NEAR * self._held(sizes))
 
+    def capped(self, size: float) -> float:
+        """Return a size, as far as the peak allows."""
+        return min(size, _NEAR * (self.peak or self.level))
+
     def after(self, sizes: Collection[float], least_peak: float) -> Self:
         """Follow a round's accepted sizes. Toward their median, the level sinks only slowly."""
         centre = self.centre(sizes)
@@ -43,6 +47,11 @@ class Anchor:
 
     def _held(self, sizes: Collection[float]) -> float:
         return min(self.centre(sizes), self.peak or math.inf)
+
+
+def spread(sizes: Collection[float]) -> float:
+    """Return the median over the lower quartile, on which large sizes have little effect."""
+    return median_low(sizes) / sorted(sizes)[(len(sizes) - 1) // 4]
 
 
 def within(size: float, limit: float) -> float:

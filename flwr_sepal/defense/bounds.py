@@ -10,6 +10,7 @@ from flwr_sepal.defense import Defense, Round, Update, Verdict, VerdictKind, Wor
 from flwr_sepal.defense.allowance import Allowance, Limits
 from flwr_sepal.defense.census import Census, History, Member
 from flwr_sepal.defense.refusals import REVERSED, refusals
+from flwr_sepal.defense.standing import precedent_after
 
 _MOST_MEMBERS = 1000  # of 32 KiB each
 _LEAST_PEAK = 0.01  # of the model's norm, so that a learning rate can warm up from nothing
@@ -23,7 +24,7 @@ class BoundedDefense(Defense):
     """
 
     clip: PositiveFloat = 1.25
-    """Shorten each update to this many times the length that is usual for a node of its size."""
+    """Shorten each update to this many times the longest that is usual for a node of its size."""
     size_limit: float = Field(100.0, ge=1)
     """How many times the median example count a node can come to count for."""
 
@@ -88,6 +89,7 @@ class Bounds:
             if accepted and (update := updates.get(node)):
                 length = census.lengths[node] * update.shortened * update.examples / total
                 conduct = conduct.discounting(length * conduct.direction)
+                conduct = replace(conduct, contrary=accepted.standings[node].contrary)
                 members[node] = replace(accepted.members[node], conduct=conduct)
         self._history.members = dict(list(members.items())[-_MOST_MEMBERS:])
 
@@ -96,5 +98,7 @@ class Bounds:
         lengths = census.lengths_of(accepted.voters)
         history.length = census.anchor.after(lengths, _LEAST_PEAK * census.ruler.norm)
         history.buffers = {k: b.anchor_after(accepted.peers) for k, b in census.buffers.items()}
-        history.levelled_until = accepted.levelled_until
+        history.levelled_until, history.spread = accepted.levelled_until, accepted.spread
+        conducts = (census.members[node].conduct for node in accepted.updates)
+        history.precedent = precedent_after(census.precedent, conducts)
         history.position, history.median_length = census.ruler.position, accepted.median_length

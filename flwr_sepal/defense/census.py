@@ -2,15 +2,15 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
-from statistics import median_low
 
 from torch import Tensor
 
 from flwr_sepal.defense import Round
 from flwr_sepal.defense.anchors import Anchor
 from flwr_sepal.defense.buffers import Buffer
-from flwr_sepal.defense.conduct import Conduct, Standing, standings
+from flwr_sepal.defense.conduct import DOUBTED, Conduct
 from flwr_sepal.defense.measures import Ruler
+from flwr_sepal.defense.standing import Standing, first_precedent, standings
 
 _FIRST_LENGTH = 0.05  # of the model's norm; a first round's usual length is 0.01 to 0.4 of it
 _FAR = 8.0  # a ratio of lengths
@@ -29,8 +29,8 @@ class Member:
 
     @property
     def proven(self) -> bool:
-        """Whether it was accepted before, and shows no sign of climbing."""
-        return self.claim > 0 and not self.conduct.climbs
+        """Whether it was accepted before, and is not in doubt."""
+        return self.claim > 0 and self.conduct.climb < DOUBTED
 
 
 @dataclass
@@ -44,6 +44,9 @@ class History:
     position: Tensor | None = None
     median_length: float = 0.0
     """The latest round's model as a sketch, and the median length of its updates."""
+    spread: float | None = None
+    """How unequal the lengths have lately been, as `anchors.spread` measures it."""
+    precedent: float | None = None
     levelled_until: int = 0
     """The round from which a node may count for more than the median again."""
 
@@ -67,7 +70,7 @@ class Census:
             )
             for key in sorted(model.keys() - keys)
         }
-        self._binary = any(model[key].shape[:1] in ((1,), (2,)) for key in keys[-1:])
+        self.precedent = history.precedent or first_precedent(self.ruler.two_classes)
         self.members = {node: self._member(node, history.members.get(node)) for node in self.sent}
         # They count toward medians, so that an unlucky sample changes little.
         self._absent = [each for node, each in history.members.items() if node not in self.sent]
@@ -80,9 +83,9 @@ class Census:
         centre = self.anchor.centre(self.lengths_of(nodes))
         return [node for node in nodes if self.lengths[node] >= centre / _FAR]
 
-    def usual_claim(self, nodes: Collection[int]) -> float:
+    def claims(self, nodes: Collection[int]) -> list[float]:
         earlier = (member.claim for member in self._absent if member.claim)
-        return median_low([*earlier, *(self.sent[node].examples for node in nodes)])
+        return [*earlier, *(self.sent[node].examples for node in nodes)]
 
     def claimed_size(self, node: int, usual: float) -> float:
         """Return a claim in multiples of the usual one, or 1 if it is less, or beyond belief."""
@@ -91,10 +94,13 @@ class Census:
 
     def standings(self, nodes: Collection[int]) -> dict[int, Standing]:
         conducts = {node: self.members[node].conduct for node in nodes}
-        return standings(conducts, (member.conduct for member in self._absent))
+        return standings(conducts, [member.conduct for member in self._absent], self.precedent)
 
     def _member(self, node: int, earlier: Member | None) -> Member:
-        seen = self.measures[node].direction, self.ruler.position, self.lengths[node]
+        measures = self.measures[node]
+        seen = Conduct(
+            measures.direction, self.ruler.position, measures.length, measures.sharpening
+        )
         if earlier is None:
-            return Member(Conduct(*seen))
-        return replace(earlier, conduct=earlier.conduct.after(*seen, self._binary))
+            return Member(seen)
+        return replace(earlier, conduct=earlier.conduct.after(seen, self.ruler.two_classes))

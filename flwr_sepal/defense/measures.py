@@ -30,6 +30,8 @@ class Measures:
     """A sketch of the change in the parameters, of length 1 or 0."""
     structure: float | None
     """How correlated the changes in a layer's rows are, where independent noise gives 1."""
+    sharpening: float
+    """How directly the update widens the gaps between the output layer's rows, as a cosine."""
     erased: str
     """What the update set to zero, or moved straight toward it, if anything."""
 
@@ -61,6 +63,9 @@ class Ruler:
             piece.copy_(model[key].flatten())
         self.norm = max(float(self._rows.norm()), _LEAST_SCALE * math.sqrt(count))
         self.position = self._sketch()
+        self._output = next((key for key in reversed(keys) if model[key].ndim > 1), None)
+        # Then all that sites differ in may lie along one direction, with either sign.
+        self.two_classes = self._output is not None and len(model[self._output]) <= 2
 
     def measure(self, weights: Weights) -> Measures:
         changes = [
@@ -70,7 +75,21 @@ class Ruler:
         lengths = torch.stack([change.norm() for change in changes]).double()
         direction = functional.normalize(self._sketch().double(), dim=0, eps=1e-30).float()
         erased = self._erased(weights, float(lengths.norm()), direction)
-        return Measures(lengths, direction, _structure(changes), erased)
+        return Measures(lengths, direction, _structure(changes), self._sharpening(weights), erased)
+
+    def _sharpening(self, weights: Weights) -> float:
+        """Training makes a model surer of its answers. What acts on the layer's mean input is left
+        out, since it only shifts the classes' shares toward the node's own."""
+        if self._output is None:
+            return 0.0
+        rows = self.model[self._output].flatten(1).double()
+        change = weights[self._output].flatten(1) - rows
+        if len(rows) > 1:
+            rows, change = rows - rows.mean(0), change - change.mean(0)
+        if len(rows) > 2:
+            mean = functional.normalize(change.abs().sum(0), dim=0, eps=1e-30)
+            change -= (change @ mean).outer(mean)
+        return cosine(change.flatten(), rows.flatten())
 
     def _erased(self, weights: Weights, length: float, direction: Tensor) -> str:
         """Training may take a small model toward zero, and a bias to it."""

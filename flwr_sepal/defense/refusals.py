@@ -1,6 +1,7 @@
 """Name the updates that are idle, or that no training produces. The rest are only bounded."""
 
 from collections.abc import Iterator
+from statistics import median_low
 
 from flwr_sepal.defense import Verdict, VerdictKind
 from flwr_sepal.defense.census import Census
@@ -61,15 +62,24 @@ def _by_buffers(census: Census, nodes: list[int]) -> Refusals:
 
 
 def _by_length(census: Census, nodes: list[int]) -> Refusals:
-    """A node of few examples may move little, and one of many far."""
+    """A node of few examples may move little, and one of many far. So does a site that holds one
+    class of two, by turns, as the model favours its class or the other."""
     voters = census.voters(nodes)
-    usual, claim = census.anchor.median(census.lengths_of(voters)), census.usual_claim(voters)
+    usual, claim = (
+        census.anchor.median(census.lengths_of(voters)),
+        median_low(census.claims(voters)),
+    )
     centre = census.anchor.centre(census.lengths_of(nodes))
     for node in nodes:
         length = census.lengths[node]
         reason = f"its update has {length / usual:.3g} times the usual length"
-        longest = _RUINOUS * max(usual, centre) * census.claimed_size(node, claim)
-        if length < _IDLE * min(usual, centre) * min(1, census.sent[node].examples / claim):
+        longest = (
+            _RUINOUS
+            * max(usual, centre, census.anchor.peak or 0)
+            * census.claimed_size(node, claim)
+        )
+        shortest = _IDLE * min(usual, centre) * min(1, census.sent[node].examples / claim)
+        if length < shortest and not census.ruler.two_classes:
             yield node, _idle(reason)
         elif length > max(longest, _REPLACING * census.ruler.norm):
             yield node, _sabotage(reason)
