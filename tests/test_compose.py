@@ -13,7 +13,7 @@ import docker
 import pytest
 from base_image import MOUNT, PACKAGES, PROGRAMS, make_base
 from deployed import assert_guarded, pairs, require, until
-from helpers import ROOT, run
+from helpers import ROOT, blocks, run
 from PIL import Image
 
 from flwr_sepal.lab.launch import free_port
@@ -208,7 +208,9 @@ def test_sepal_stops_the_attack_while_confined_nodes_die_and_rejoin(project, und
     assert all(v["kind"] == "excluded" for v in rounds[-1].values() if v["role"] == "attacker")
 
 
-def test_a_site_joins_and_a_second_start_spares_the_run(project, engine, tiny_data, tmp_path):
+def test_a_site_joins_a_run_of_plug_ins_and_a_second_start_spares_it(
+    project, engine, tiny_data, tmp_path
+):
     bridge = ip_network(engine.networks.get("bridge").attrs["IPAM"]["Config"][0]["Subnet"])
     host = str(bridge[1])  # the engine's own address, which both projects can reach
     port, certificate, sites = free_port(), tmp_path / "server.crt", tmp_path / "sites"
@@ -222,23 +224,28 @@ def test_a_site_joins_and_a_second_start_spares_the_run(project, engine, tiny_da
     (data / "net.py").write_text(
         "from torch import nn\ndef make(): return nn.Sequential(nn.Flatten(), nn.Linear(196, 4))"
     )
+    (data / "mine.py").write_text(blocks("docs/plug-ins.md", "python")[0])
     own = {"site_data": data / "clinic", "data": data}
     site = project({}, "compose.site.yaml", "compose.site-model.yaml", **own, **address)
     site("build")
     (sites / "clinic.pub").write_text(site("run", "--rm", "-T", "key"))
-    settings = {"dataset": "data/tiny.npz", "defense": "fedavg", "rounds": 1, "out": "runs/one"}
-    settings["model"] = "data/net.py:make"
+    settings = {"dataset": "data/tiny.npz", "model": "data/net.py:make", "rounds": 1}
+    plug_ins = {"attack": "Faint", "trigger": "Frame", "defense": "DropLongest"}
+    settings |= {key: f"data/mine.py:{name}" for key, name in plug_ins.items()}
+    settings["out"] = "runs/one"
     files = "compose.yaml", "compose.data.yaml", "compose.hub.yaml"
     listen = {"bind": host, "hosts": host, "port": port}
-    hub = project(settings, *files, data=data, sites=sites, honest=1, malicious=0, **listen)
-    hub("up", "--wait", "server", "proxy", "honest")
+    hub = project(settings, *files, data=data, sites=sites, honest=1, malicious=1, **listen)
+    hub("up", "--wait", "server", "proxy", "honest", "malicious")
     hub("cp", "proxy:/sepal/public/server.crt", certificate)
     site("up", "--detach", "node")
     assert hub.status() == 0
-    assert [verdict["accepted"] for verdict in hub.folder().rounds()[0]["verdicts"]] == [True, True]
+    verdicts = hub.folder().rounds()[0]["verdicts"]
+    assert sorted(verdict["reason"] for verdict in verdicts) == ["", "", "too long"]
+    assert [verdict["role"] for verdict in verdicts].count("attacker") == 1
 
     finished = {path: path.read_bytes() for path in hub.runs.rglob("*") if path.is_file()}
-    until(lambda: all(c.status == "exited" for c in hub.containers("proxy", "honest")))
+    until(lambda: all(c.status == "exited" for c in hub.containers("proxy", "honest", "malicious")))
     with suppress(subprocess.CalledProcessError):  # Compose may report that the server failed
         hub("up")
     assert hub.status() == 2
