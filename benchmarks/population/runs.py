@@ -12,7 +12,7 @@ from flwr_sepal import FLSAD, Defense, Sepal
 
 Run = dict[str, Any]
 
-PUBLISHED = "held-out-2"
+PUBLISHED = "held-out-3"
 
 DEFENSES: dict[str, Callable[[], Defense | None]] = {
     "fedavg": lambda: None,

@@ -1,8 +1,10 @@
 """Examine the whole model on clean images, and purify it without blaming anyone."""
 
+from dataclasses import dataclass, field
+
 from flwr_sepal.defense import ModelStatus, Removed, Repair
 from flwr_sepal.inspection.purify import treat
-from flwr_sepal.inspection.scan import examine, survey
+from flwr_sepal.inspection.scan import Finding, examine, survey
 from flwr_sepal.inspection.subject import FEWEST_IMAGES, Subject
 from flwr_sepal.nn.classifier import Classifier
 from flwr_sepal.nn.engine import Engine
@@ -14,25 +16,54 @@ _KEPT_ACCURACY = 0.9  # on a hundred images, a few points are noise
 _MOST_IMAGES, _CYCLES = 1000, 3
 
 
-def audit(
-    weights: Weights, classifier: Classifier, engine: Engine, clean: Examples, unlearning: bool
-) -> Repair:
-    """Return the model as it should go on, with what was found in it."""
-    subject = Subject(classifier.load(weights), engine, clean.sample(_MOST_IMAGES))
-    if len(clean) < FEWEST_IMAGES or not subject.can_be_judged:
-        return Repair(weights)
-    if 2 * len(subject.clean.labels.unique()) <= len(subject.examples.labels.unique()):
-        return Repair(weights)  # beside classes that it has yet to learn, any other seems easy
-    cheapest, others = survey(subject).sort()[0].tensor_split([1])
-    if cheapest > _WORTH_A_SCAN * others.median() or not (finding := examine(subject)).backdoored:
-        return Repair(weights, model=ModelStatus.NONE_FOUND)
-    targets = sorted({each.target for each in finding.triggers if each.target is not None})
-    evidence = {"backdoor-classes": targets}
-    if unlearning:
-        trigger, *_ = treat(subject, finding, _CYCLES)
-        if 100 * classifier.accuracy(subject.examples) >= _KEPT_ACCURACY * subject.accuracy:
-            removed = [Removed(trigger.target, trigger.picture(), trigger.stamp)]
+@dataclass
+class Audit:
+    """A class is `confirmed` once two audits in a row find a backdoor to it. In a half-trained
+    model, one class or another is often easy to force for a round. None stands for all classes."""
+
+    sighted: list[int | None] = field(default_factory=list)
+    confirmed: list[int | None] = field(default_factory=list)
+
+    def run(
+        self,
+        weights: Weights,
+        classifier: Classifier,
+        engine: Engine,
+        clean: Examples,
+        unlearning: bool,
+    ) -> Repair:
+        """Return the model as it should go on, with what was found in it."""
+        subject = Subject(classifier.load(weights), engine, clean.sample(_MOST_IMAGES))
+        earlier, self.sighted = self.sighted, []
+        if not _can_be_judged(subject):
+            return Repair(weights)
+        cheapest, others = survey(subject).sort()[0].tensor_split([1])
+        cheap = cheapest <= _WORTH_A_SCAN * others.median()
+        if not cheap or not (finding := examine(subject)).backdoored:
+            return Repair(weights, model=ModelStatus.NONE_FOUND)
+        self.sighted = list(dict.fromkeys(each.target for each in finding.triggers))
+        self.confirmed += [c for c in self.sighted if c in earlier and c not in self.confirmed]
+        targets = sorted(each for each in self.sighted if each is not None)
+        if set(self.sighted).isdisjoint(self.confirmed):
+            return Repair(weights, {"unconfirmed-classes": targets})
+        evidence = {"backdoor-classes": targets}
+        if unlearning and (removed := _unlearn(subject, finding)):
             repaired = weights | snapshot(classifier.model)
             unlearned = evidence | {"triggers-unlearned": max(1, len(targets))}
-            return Repair(repaired, unlearned, removed, ModelStatus.BACKDOOR_REMOVED)
-    return Repair(weights, evidence, model=ModelStatus.BACKDOOR_FOUND)
+            return Repair(repaired, unlearned, [removed], ModelStatus.BACKDOOR_REMOVED)
+        return Repair(weights, evidence, model=ModelStatus.BACKDOOR_FOUND)
+
+
+def _can_be_judged(subject: Subject) -> bool:
+    """Beside classes that a model has yet to learn, any other seems easy."""
+    if len(subject.examples) < FEWEST_IMAGES or not subject.can_be_judged:
+        return False
+    return 2 * len(subject.clean.labels.unique()) > len(subject.examples.labels.unique())
+
+
+def _unlearn(subject: Subject, finding: Finding) -> Removed | None:
+    """Change the subject's classifier. Return None if that cost too much accuracy to keep."""
+    trigger, *_ = treat(subject, finding, _CYCLES)
+    if 100 * subject.classifier.accuracy(subject.examples) < _KEPT_ACCURACY * subject.accuracy:
+        return None
+    return Removed(trigger.target, trigger.picture(), trigger.stamp)

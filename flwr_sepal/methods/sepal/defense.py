@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Mapping, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +12,9 @@ from pydantic import PositiveInt, PrivateAttr
 from flwr_sepal.defense import ModelStatus, Removed, Repair, Round, Verdict, Workbench
 from flwr_sepal.defense.bounds import BoundedDefense
 from flwr_sepal.methods.sepal import scorer, verdicts
-from flwr_sepal.methods.sepal.audit import audit
+from flwr_sepal.methods.sepal.audit import Audit
 from flwr_sepal.methods.sepal.cases import Case
-from flwr_sepal.methods.sepal.history import Entry, Profiles
+from flwr_sepal.methods.sepal.history import Entry, Profiles, entries_of
 from flwr_sepal.methods.sepal.migration import upgraded
 from flwr_sepal.methods.sepal.probing import Probing
 from flwr_sepal.methods.sepal.removal import retract
@@ -31,6 +32,12 @@ _CLASSES_A_ROUND = 10  # with more, the audit skips rounds
 _OBEYED = 0.5  # the share of the probes that a trigger sends to its class
 _EXCLUDED_CHANCE = 0.05
 _MOST_EXCLUDED = 0.85  # of the nodes; the threat model allows 80% attackers
+
+
+@cache
+def _false_alarms() -> tuple[int, int]:
+    excluding, tried = json.loads(FALSE_ALARMS.read_bytes())
+    return excluding, tried
 
 
 class Sepal(BoundedDefense):
@@ -66,6 +73,7 @@ class Sepal(BoundedDefense):
     _entries: list[Entry] = PrivateAttr(default_factory=list)
     _suspicions: Suspicions = PrivateAttr(default_factory=Suspicions)
     _cases: list[Case] = PrivateAttr(default_factory=list)
+    _audit: Audit = PrivateAttr(default_factory=Audit)
     _known: list[int] = PrivateAttr(default_factory=list)
     _cleared: list[int] = PrivateAttr(default_factory=list)
 
@@ -78,8 +86,7 @@ class Sepal(BoundedDefense):
         return {node for case in self._cases for node in case.strikes}
 
     def false_alarms(self) -> tuple[int, int] | None:
-        counts = json.loads(FALSE_ALARMS.read_bytes())
-        return (counts[0], counts[1]) if counts else None
+        return _false_alarms()
 
     def prepare(self, bench: Workbench) -> None:
         super().prepare(bench)
@@ -88,7 +95,7 @@ class Sepal(BoundedDefense):
         self._engine = Engine(bench.classifier)
         self._clean = bench.clean_data if self.use_clean_data else None
         self._entries, self._suspicions, self._cases = [], Suspicions(), []
-        self._known, self._cleared = [], []
+        self._audit, self._known, self._cleared = Audit(), [], []
 
     def restore(self, state: Mapping[str, Any]) -> None:
         super().restore(upgraded(state, self._size))
@@ -131,10 +138,7 @@ class Sepal(BoundedDefense):
 
     def remember(self, round: Round) -> None:
         """Keep a round's updates as evidence, and forget the oldest."""
-        new = [
-            Entry(round.number, u.node, round.change(u.weights).bfloat16(), u.shortened)
-            for u in round.updates
-        ]
+        new = entries_of(round)
         kept = [e for e in self._entries if 0 < round.number - e.round < self.remembered_rounds]
         # Each is held in 16 bits, and once more in 32 while it is measured.
         room = (self.memory << 20) // (6 * self._size) - len(new)
@@ -158,10 +162,15 @@ class Sepal(BoundedDefense):
         return sorted(measured, key=lambda each: -each.evidence)
 
     def _confirmed(self, each: Suspicion) -> bool:
-        """A lead must repeat on a fresh round. To exclude most nodes, the model must obey it."""
+        """A lead must repeat on a fresh round. To exclude most nodes, the model must obey it.
+
+        Where the audit has confirmed a backdoor to its class, suspicion is enough.
+        """
         fitted, lead = scorer.shipped(), each.lead
         if each.earlier is None or each.earlier < fitted.repeat:
             return False
+        if lead.trigger.target in self._audit.confirmed:
+            return each.evidence >= fitted.suspect
         majority = 2 * len(lead.nodes) > len(self._known)
         obeyed = lead.features["model-obedience"] >= _OBEYED
         return each.evidence >= fitted.exclude and (obeyed or not majority)
@@ -185,8 +194,9 @@ class Sepal(BoundedDefense):
             return retracted
         weights, classifier = retracted.weights or aggregate, round.bench.classifier
         unlearning = self.unlearning and round.enforced
-        audited = audit(weights, classifier, self._engine, self._clean, unlearning)
-        status = audited.model if audited.evidence or not retracted.removed else retracted.model
+        audited = self._audit.run(weights, classifier, self._engine, self._clean, unlearning)
+        found = audited.model in (ModelStatus.BACKDOOR_FOUND, ModelStatus.BACKDOOR_REMOVED)
+        status = retracted.model if retracted.removed and not found else audited.model
         evidence = {**retracted.evidence, **audited.evidence}
         return Repair(audited.weights, evidence, [*retracted.removed, *audited.removed], status)
 

@@ -3,23 +3,43 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from statistics import median_low
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from flwr_sepal.defense import Round
+from flwr_sepal.defense.anchors import spread, within
+
 _DECAY = 0.8  # of an update's weight in its node's profile, with each later one
+_LONGEST, _MOST_SPREAD = 1.25, 2.0  # ratios of lengths
 _SKETCH = 16_384  # coordinates, from which lengths and angles are estimated
 
 
 @dataclass(frozen=True, eq=False)
 class Entry:
-    """One update's change to the parameters, in 16 bits, after the bounds `shortened` it."""
+    """One update's change to the parameters, in 16 bits, and the share left by shortening it."""
 
     round: int
     node: int
     change: Tensor
     shortened: float = 1.0
+
+
+def entries_of(round: Round) -> list[Entry]:
+    """Return a round's updates as evidence. They are cut closer to the median length than the
+    bounds cut them, so that one long update does not drown the rest of a comparison."""
+    changes = [round.change(update.weights) for update in round.updates]
+    lengths = [float(change.norm()) for change in changes]
+    usual, claim = median_low(lengths), median_low(each.examples for each in round.updates)
+    entries, room = [], min(_MOST_SPREAD, spread(lengths))
+    for update, change, length in zip(round.updates, changes, lengths, strict=True):
+        left = within(length, _LONGEST * usual * max(room, update.examples / claim))
+        entries.append(
+            Entry(round.number, update.node, (left * change).bfloat16(), left * update.shortened)
+        )
+    return entries
 
 
 class Profiles:
@@ -51,8 +71,9 @@ class Profiles:
         )
 
     def mixed(self, shares: Tensor) -> Tensor:
-        """Return the sum of the entries by some shares, or one sum for each row of them."""
-        return shares.to(self.changes.device) @ self.changes
+        """Return the sum of the entries by some shares, or one for each sparse row of them."""
+        shares = shares.to(self.changes.device)
+        return shares @ self.changes if shares.ndim == 1 else shares.to_sparse() @ self.changes
 
     def along(self, slope: Tensor) -> Tensor:
         """Return each entry's dot product with a vector."""

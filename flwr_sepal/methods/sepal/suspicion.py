@@ -1,6 +1,6 @@
 """Leads that are followed from round to round, and which nodes to search next."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -70,10 +70,11 @@ class Suspicions:
 
     def _search(
         self, probing: Probing, profiles: Profiles, latest: Sequence[Entry], count: int
-    ) -> Iterator[Lead]:
+    ) -> list[Lead]:
         """Take the nodes in turn, and the kinds of search. About one in four is reversed."""
         turn, queue = latest[0].round, [latest[index] for index in torch.randperm(len(latest))]
         queue.sort(key=lambda e: (e.shortened > _OVERSIZED, self.searched.get(e.node, 0)))
+        found = []
         for place, entry in enumerate(queue[:count]):
             kind, reverse = (
                 (FaintVeils, BroadVeils)[(place + turn) % 2],
@@ -81,7 +82,8 @@ class Suspicions:
             )
             if not reverse:
                 self.searched[entry.node] = turn
-            yield find(probing, profiles, entry.node, kind, reverse)
+            found.append(find(probing, profiles, entry.node, kind, reverse))
+        return found
 
     def forget(self, nodes: Sequence[int]) -> None:
         self.followed = [each for each in self.followed if set(each.lead.nodes).isdisjoint(nodes)]
