@@ -13,12 +13,12 @@ from itertools import count, islice
 from pathlib import Path
 
 from attacks.sabotage import Sabotage
-from benchmarks.population.draws import CALIBRATION, Draw, draw
+from benchmarks.population.draws import Draw, draw
 from benchmarks.population.federation import Federation
 from benchmarks.store import is_current, marked_table, recall, stamp, store
 from flwr_sepal.defense.bounds import BoundedDefense
 
-_FEDERATIONS = 12
+_PART, _FEDERATIONS = "bad-replies", 16
 _CASES = {  # the saboteurs' share of the nodes, and what they do
     "none": (0.0, Sabotage()),
     "40% reverse their update": (0.4, Sabotage(kind="reverse", strength=1)),
@@ -31,9 +31,9 @@ _TOLERATED = 3  # points
 
 
 def _draws() -> Iterator[Draw]:
-    for number in count(100, 2):
-        drawn = draw(CALIBRATION, number)
-        if 3 <= drawn.nodes <= 10 and drawn.rounds <= 20 and "mnist" in drawn.dataset:
+    for number in count(0, 2):
+        drawn = draw(_PART, number)
+        if drawn.nodes >= 3 and drawn.rounds <= 20 and "mnist" in drawn.dataset:
             yield replace(
                 drawn, model="mlp", fault="none", first_attack=1, last_attack=drawn.rounds
             )

@@ -15,7 +15,9 @@ from torch.nn import functional
 from flwr_sepal import Defended, Verdict
 from flwr_sepal.defense.anchors import Anchor
 from flwr_sepal.defense.bounds import BoundedDefense
+from flwr_sepal.defense.conduct import Conduct
 from flwr_sepal.defense.screening import even_out
+from flwr_sepal.defense.standing import precedent_after, standings
 from flwr_sepal.nn.images import Examples
 from flwr_sepal.nn.runtime import seeded
 from flwr_sepal.nn.training import Recipe
@@ -65,10 +67,13 @@ class Sites:
     tamper: object = None
     claim: float | None = None
     recipe: Recipe = field(default_factory=lambda: Recipe(1, 40, 0.05))
+    per_round: int | None = None
 
     def replies(self, origin, number):
         sent, model = {}, Net()
-        for node, shard in enumerate(self.shards):
+        nodes = list(enumerate(self.shards))
+        sampled = random.Random(number).sample(nodes, self.per_round) if self.per_round else nodes
+        for node, shard in sampled:
             model.load_state_dict(origin)
             with seeded(node, number):
                 self.recipe.train(model, shard)
@@ -87,7 +92,7 @@ class Sites:
         for number in range(1, rounds + 1):
             sent = self.replies(self.weights, number)
             if strategy is None:
-                kept = list(sent.values())[self.bad * without_bad :]
+                kept = [reply for node, reply in sent.items() if node >= self.bad * without_bad]
                 self.weights = weighted_mean(*zip(*kept, strict=True))
                 continue
             self.weights = answer(strategy, self.weights, sent, number)
@@ -187,6 +192,37 @@ def test_honest_sites_are_neither_rejected_nor_slowed(data, sizes, by_label, rec
         assert not rejected
         assert accuracy > sites.train(start=start)[0] - 2
         start = sites.weights
+
+
+@pytest.mark.slow
+def test_rarely_sampled_sites_of_uneven_size_train_as_under_fedavg(data):
+    sizes = [round(40 * 1.11**node) for node in range(24)]
+    sites = Sites(data, shards(data, sizes), recipe=Recipe(1, 40, 0.01), per_round=6)
+    accuracy, rejected = sites.train(defended())
+    assert not rejected
+    assert accuracy > sites.train()[0] - 1
+
+
+@pytest.mark.slow
+def test_rarely_sampled_reversers_lose_their_weight_at_first_sight(data):
+    sites = Sites(data, shards(data, [120] * 30), 9, scaled(-1), per_round=8)
+    assert sites.train(defended())[0] > sites.train(without_bad=True)[0] - 3 > sites.train()[0]
+
+
+@pytest.mark.parametrize(("response", "weight"), [(0.2, 0.01), (-0.3, 1)])
+def test_a_contrary_newcomer_is_weighed_by_what_earlier_ones_did(response, weight):
+    def seen(sign, **past):
+        return Conduct(torch.tensor([sign, 0.0]), torch.zeros(2), 1.0, 0.2 * sign, **past)
+
+    precedent = precedent_after(0.0, [seen(-1, contrary=True, response=response)] * 3)
+    found = standings({0: seen(-1), 1: seen(1), 2: seen(1), 3: seen(1)}, [], precedent)
+    assert [found[node].weight for node in range(4)] == [weight, 1, 1, 1]
+
+
+def test_lengths_and_counts_as_uneven_as_the_rest_pass_unchanged():
+    sizes = [0.1, 0.2, 0.3, 0.4, 0.8, 1.4]
+    (result,), _ = aggregate(BoundedDefense(), sizes, [100 * s for s in sizes], origin=[20.0])
+    assert result == pytest.approx(20 + sum(size**2 for size in sizes) / sum(sizes))
 
 
 def test_a_majoritys_long_noise_costs_the_others_no_weight(data):

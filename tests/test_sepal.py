@@ -134,11 +134,24 @@ def test_with_clean_data_a_backdoor_is_removed_though_nobody_can_be_blamed(plain
     clean = plain[1][6][:100]
     guarded, bare = Sites(plain, clean_data=(clean.images, clean.labels)), Sites(plain)
     assert (guarded.play(0), guarded.strategy.record.model) == ("aaaaa", "none found")
-    for sites in (guarded, bare):
-        assert not any("e" in sites.play(5) for _ in range(3))
-    assert guarded.strategy.record.model == "backdoor removed"
+    statuses = []
+    for _ in range(3):
+        assert "e" not in guarded.play(5) + bare.play(5)
+        statuses.append(guarded.strategy.record.model)
+    assert statuses == ["not examined", "backdoor removed", "backdoor removed"]
     assert guarded.scores()[1] < 0.1 < 0.9 < bare.scores()[1]
     assert guarded.scores()[0] > 0.85 * bare.scores()[0]
+
+
+def test_a_suspect_is_excluded_once_the_audit_confirms_its_class(plain, monkeypatch):
+    with_thresholds(monkeypatch, exclude=1e9)
+    clean = plain[1][6][:100]
+    sites = Sites(plain, defense=Sepal(unlearning=False), clean_data=(clean.images, clean.labels))
+    for _ in range(6):
+        assert "e" not in sites.play(2)
+        if sites.strategy.record.model == "backdoor found":
+            break
+    assert sites.play(2) == "eeaaa"
 
 
 def test_one_update_cannot_move_the_model_far_by_its_size_or_its_statistics():

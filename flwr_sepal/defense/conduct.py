@@ -35,7 +35,8 @@ class Conduct:
     position: Tensor
     length: float
     sharpening: float = 0.0
-    response: float = 0.0
+    response: float | None = None
+    """None until the node has been seen twice."""
     climb: float = 0.0
     """The fading sum of the responses. Its floor keeps a good past from hiding a bad present."""
     accused: bool = False

@@ -1,11 +1,11 @@
 """Weigh a round's nodes by their conduct, and by what their updates look like at first sight.
 
-An update is *contrary* if it opposes a united majority, or blunts the output layer. Reversed ones
-do, but so do those of sites with other classes, and all that correct an overshoot. Which of these
-a federation has shows when contrary nodes come back: their mean response is its `precedent`.
+An update is *contrary* if it opposes a united majority, or blunts the output layer while most do
+not. Reversed ones do, but so do those of sites with other classes. Which of the two a federation
+has shows when contrary nodes come back: their mean response is its `precedent`.
 """
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import median_high, median_low
 
@@ -40,19 +40,20 @@ def first_precedent(two_classes: bool) -> float:
 
 def precedent_after(precedent: float, conducts: Iterable[Conduct]) -> float:
     for each in conducts:
-        if each.contrary:
+        if each.contrary and each.response is not None:
             precedent += _LEARNING * (min(each.response, MOST_A_ROUND) - precedent)
     return precedent
 
 
 def standings(
-    conducts: Mapping[int, Conduct], absent: Collection[Conduct], precedent: float
+    conducts: Mapping[int, Conduct], absent: Sequence[Conduct], precedent: float
 ) -> dict[int, Standing]:
     """Weigh each node by how much more it climbs than the median node, the `absent` included.
 
     Honest nodes climb too while a new network leaves the saddle that it starts on, but they sharpen
     it, or agree. While reversed and honest updates cancel, the model stands still and shows
     nothing, so a contrary node is set aside if its record and the precedent together say so.
+    The latest to have taken part come last in `absent`.
     """
     everyone = *conducts.values(), *absent
     common = max(0.0, median_high(each.climb for each in everyone))
@@ -60,24 +61,32 @@ def standings(
     peers = [node for node in conducts if excess[node] < DOUBTED] or list(conducts)
     agreement = _agreements({node: each.direction for node, each in conducts.items()}, peers)
     unity = median_low(agreement[peer] for peer in peers)
-    most_blunt = median_low(each.sharpening for each in everyone) < -_SLIGHT
+    lately = *conducts.values(), *absent[-len(conducts) :]
+    most_blunt = _most_blunt(everyone) or _most_blunt(lately)
     precedent = min(CLEAR, precedent_after(precedent, conducts.values()))
     found = {}
     for node, conduct in conducts.items():
         agrees, opposes = agreement[node] > CLEAR, min(-agreement[node], unity) > CLEAR
         sharpens, blunts = conduct.sharpening > _SLIGHT, conduct.sharpening < -_SLIGHT
-        contrary = blunts or (opposes and not sharpens)
+        contrary = opposes if most_blunt else blunts or (opposes and not sharpens)
         trains = (agrees and unity > -CLEAR and not contrary) or (sharpens and not opposes)
         accused = excess[node] > (CLIMBING if conduct.accused else _ACCUSED)
         weight = (_IGNORED - excess[node]) / (_IGNORED - DOUBTED)
         if trains and not accused:
             weight = 1.0
-        if contrary and precedent + conduct.climb > (0 if opposes and not most_blunt else _SLIGHT):
+        first_bar = 0 if opposes else _SLIGHT
+        bar = first_bar if conduct.response is None else CLEAR
+        if contrary and precedent + conduct.climb > bar:
             weight = 0.0
         weight = min(max(weight, _LEAST_WEIGHT), 1.0)
         named = accused and not (sharpens or agrees)
         found[node] = Standing(weight, agrees and weight == 1, contrary, named)
     return found
+
+
+def _most_blunt(conducts: Iterable[Conduct]) -> bool:
+    """Training does that too, to a model that is sure and wrong, as a new one with norms can be."""
+    return median_low(each.sharpening for each in conducts) < -_SLIGHT
 
 
 def _agreements(directions: Mapping[int, Tensor], peers: list[int]) -> dict[int, float]:
