@@ -94,7 +94,7 @@ class Allowance:
         return shares.median(0).values.maximum((sizes / sizes.sum()).sqrt())
 
     def _promoted(self, node: int) -> Member:
-        """A claim beyond the ordinary is believed step by step, while the others point its way."""
+        """A claim beyond the ordinary is believed step by step, while its node is supported."""
         member, standing, limits = self._census.members[node], self.standings[node], self._limits
         if standing.weight < 1 or self._number < self.levelled_until:
             earned = 1.0

@@ -27,7 +27,7 @@ class Standing:
     weight: float
     """The share of its example count that it keeps."""
     supported: bool
-    """Whether the others point its way."""
+    """Whether the others point its way, or it both sharpens the model and restores."""
     contrary: bool
     reversed: bool
     """Whether it has climbed for so long that it may be told so."""
@@ -80,7 +80,8 @@ def standings(
             weight = 0.0
         weight = min(max(weight, _LEAST_WEIGHT), 1.0)
         named = accused and not (sharpens or agrees)
-        found[node] = Standing(weight, agrees and weight == 1, contrary, named)
+        supported = weight == 1 and (agrees or (sharpens and conduct.restores))
+        found[node] = Standing(weight, supported, contrary, named)
     return found
 
 
