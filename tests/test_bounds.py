@@ -288,7 +288,7 @@ def resumed(earlier, defense=None):
     keys=st.sets(st.sampled_from(list(Net().state_dict())), min_size=1),
     exponent=st.integers(-9, 11),
     shape=st.sampled_from(["constant", "noise", "reversed", "spike"]),
-    claim=st.sampled_from([1e-6, 80, 500, 1e12]),
+    claim=st.sampled_from([1e-300, 1e-6, 80, 500, 1e12]),
 )
 def test_no_coalition_moves_any_tensor_far(third_round, bad, keys, exponent, shape, claim):
     earlier, origin, honest = third_round

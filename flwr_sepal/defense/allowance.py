@@ -49,7 +49,7 @@ class Allowance:
         self._usual, self._widest = self._usual_lengths(nodes)
         claims = census.claims(self.voters)
         self._claim = median_low(claims)
-        self._ordinary = min(limits.claim**2, spread(claims) ** _LARGEST)
+        self._ordinary = min(spread(claims), limits.claim ** (2 / _LARGEST)) ** _LARGEST
         overshot = self._overshot(history)
         self.levelled_until = number + _LEVELLED if overshot else history.levelled_until
         self._shares = self._tensor_shares()
@@ -96,8 +96,10 @@ class Allowance:
     def _promoted(self, node: int) -> Member:
         """A claim beyond the ordinary is believed step by step, while its node is supported."""
         member, standing, limits = self._census.members[node], self.standings[node], self._limits
-        if standing.weight < 1 or self._number < self.levelled_until:
+        if standing.weight < 1:
             earned = 1.0
+        elif self._number < self.levelled_until:
+            earned = self._ordinary
         elif standing.supported:
             earned = max(self._ordinary, limits.claim * member.size)
         else:

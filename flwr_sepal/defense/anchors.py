@@ -31,9 +31,9 @@ class Anchor:
         """Return the median, unless a majority has raised it far above the centre."""
         return min(median_low(sizes), _NEAR * self.centre(sizes))
 
-    def usual(self, sizes: Collection[float], spread: float = 1.0) -> float:
-        """Return the median times `spread`, as far as the centre and the peak allow."""
-        return min(spread * median_low(sizes), _NEAR * self._held(sizes))
+    def usual(self, sizes: Collection[float], slack: float = 1.0) -> float:
+        """Return the median times `slack`, as far as the centre and the peak allow."""
+        return min(slack * median_low(sizes), _NEAR * self._held(sizes))
 
     def capped(self, size: float) -> float:
         """Return a size, as far as the peak allows."""

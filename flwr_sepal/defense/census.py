@@ -48,7 +48,7 @@ class History:
     """How unequal the lengths have lately been, as `anchors.spread` measures it."""
     precedent: float | None = None
     levelled_until: int = 0
-    """The round from which a node may count for more than the median again."""
+    """The round from which a node may count for more than is ordinary again."""
 
 
 class Census:

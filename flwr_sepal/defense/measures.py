@@ -13,7 +13,7 @@ from flwr_sepal.nn.weights import Weights
 
 _BUCKETS = 4093  # a prime, so that the rows of a layer do not fall into the same buckets
 _LEAST_SCALE = 0.02  # of a weight, for models that start at zero
-_BLOCK = 32, 512
+_BLOCK, _MOST_OUTPUTS = (32, 512), 1000  # rows and columns, and rows, that are read
 _LEAST_PAIRS = 200  # of rows
 _LEAST_ERASED, _LEAST_SHRUNK = 16, 1000  # weights of a layer, and of a model
 _NOISE, _TRAINED = 1.3, 2.0  # of `Measures.structure`
@@ -82,8 +82,8 @@ class Ruler:
         out, since it only shifts the classes' shares toward the node's own."""
         if self._output is None:
             return 0.0
-        rows = self.model[self._output].flatten(1).double()
-        change = weights[self._output].flatten(1) - rows
+        rows = self.model[self._output][:_MOST_OUTPUTS].flatten(1).double()
+        change = weights[self._output][:_MOST_OUTPUTS].flatten(1) - rows
         if len(rows) > 1:
             rows, change = rows - rows.mean(0), change - change.mean(0)
         if len(rows) > 2:

@@ -65,19 +65,13 @@ def _by_length(census: Census, nodes: list[int]) -> Refusals:
     """A node of few examples may move little, and one of many far. So does a site that holds one
     class of two, by turns, as the model favours its class or the other."""
     voters = census.voters(nodes)
-    usual, claim = (
-        census.anchor.median(census.lengths_of(voters)),
-        median_low(census.claims(voters)),
-    )
+    usual = census.anchor.median(census.lengths_of(voters))
     centre = census.anchor.centre(census.lengths_of(nodes))
+    claim, highest = median_low(census.claims(voters)), max(usual, centre, census.anchor.peak or 0)
     for node in nodes:
         length = census.lengths[node]
         reason = f"its update has {length / usual:.3g} times the usual length"
-        longest = (
-            _RUINOUS
-            * max(usual, centre, census.anchor.peak or 0)
-            * census.claimed_size(node, claim)
-        )
+        longest = _RUINOUS * highest * census.claimed_size(node, claim)
         shortest = _IDLE * min(usual, centre) * min(1, census.sent[node].examples / claim)
         if length < shortest and not census.ruler.two_classes:
             yield node, _idle(reason)
