@@ -15,9 +15,7 @@ from torch.nn import functional
 from flwr_sepal import Defended, Verdict
 from flwr_sepal.defense.anchors import Anchor
 from flwr_sepal.defense.bounds import BoundedDefense
-from flwr_sepal.defense.conduct import Conduct
 from flwr_sepal.defense.screening import even_out
-from flwr_sepal.defense.standing import precedent_after, standings
 from flwr_sepal.nn.images import Examples
 from flwr_sepal.nn.runtime import seeded
 from flwr_sepal.nn.training import Recipe
@@ -209,14 +207,22 @@ def test_rarely_sampled_reversers_lose_their_weight_at_first_sight(data):
     assert sites.train(defended())[0] > sites.train(without_bad=True)[0] - 3 > sites.train()[0]
 
 
-@pytest.mark.parametrize(("response", "weight"), [(0.2, 0.01), (-0.3, 1)])
-def test_a_contrary_newcomer_is_weighed_by_what_earlier_ones_did(response, weight):
-    def seen(sign, **past):
-        return Conduct(torch.tensor([sign, 0.0]), torch.zeros(2), 1.0, 0.2 * sign, **past)
+@pytest.mark.parametrize("by_label", [False, True])
+def test_reversers_among_sites_of_other_classes_are_set_aside_in_round_two(data, by_label):
+    mixed = random.Random(0).sample(shards(data, [120] * 10, by_label), 10)
+    strategy = defended()
+    Sites(data, mixed, 4, scaled(-1)).train(strategy, rounds=2)
+    counted = [strategy.record.verdicts[n].evidence.get("examples-counted", 0) for n in range(10)]
+    assert max(counted[:4]) < 12
+    assert counted[4:] == [120] * 6
 
-    precedent = precedent_after(0.0, [seen(-1, contrary=True, response=response)] * 3)
-    found = standings({0: seen(-1), 1: seen(1), 2: seen(1), 3: seen(1)}, [], precedent)
-    assert [found[node].weight for node in range(4)] == [weight, 1, 1, 1]
+
+@pytest.mark.slow
+def test_a_site_that_lags_behind_the_rest_keeps_its_length(data):
+    rare = data.labels >= 8
+    sites = [*shards(data[~rare], [240] * 6), data[rare][:240]]
+    plain, bounded = (Sites(data, sites).train(each, 14)[0] for each in (None, defended()))
+    assert bounded > plain - 1
 
 
 def test_lengths_and_counts_as_uneven_as_the_rest_pass_unchanged():

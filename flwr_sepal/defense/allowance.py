@@ -17,6 +17,8 @@ _TENSOR_SLACK = 3.0  # a ratio of lengths
 _LONGEST, _LARGEST = 3, 4
 _OVERSHOT = 1.5  # times the previous round's median length
 _LEVELLED = 10  # rounds
+_SURE = 4.0  # log-odds
+_LAGGING = 2.0  # times the highest usual length so far
 
 
 @dataclass(frozen=True)
@@ -43,8 +45,8 @@ class Allowance:
         self.peers = [node for node in nodes if self.standings[node].weight >= best / 2]
         self.voters = census.voters(self.peers)
         training = [node for node in self.peers if not census.measures[node].noise]
-        self.median_length = median_low(census.lengths_of(training or self.peers))
-        unequal = spread(census.lengths_of(training or self.peers))
+        lengths = census.lengths_of(training or self.peers)
+        self.median_length, unequal = median_low(lengths), spread(lengths)
         self.spread = math.sqrt(unequal * (history.spread or unequal))
         self._usual, self._widest = self._usual_lengths(nodes)
         claims = census.claims(self.voters)
@@ -68,7 +70,7 @@ class Allowance:
         A majority that climbs or sends noise cannot be refused, but must not slow the rest.
         """
         census = self._census
-        lengths = sorted(census.lengths_of(self.voters))
+        lengths = census.lengths_of(self.voters)
         wide = (1 + 1 / len(lengths)) * self.spread**_LONGEST  # a few lengths show little spread
         usual = census.anchor.usual(lengths)
         sound = [
@@ -96,14 +98,13 @@ class Allowance:
     def _promoted(self, node: int) -> Member:
         """A claim beyond the ordinary is believed step by step, while its node is supported."""
         member, standing, limits = self._census.members[node], self.standings[node], self._limits
-        if standing.weight < 1:
+        if self._number < self.levelled_until:
             earned = 1.0
-        elif self._number < self.levelled_until:
-            earned = self._ordinary
         elif standing.supported:
-            earned = max(self._ordinary, limits.claim * member.size)
+            earned = limits.claim * member.size
         else:
-            earned = max(self._ordinary, max(member.size, limits.claim) if member.proven else 1.0)
+            earned = max(member.size, limits.claim) if member.proven else 1.0
+        earned = max(earned, self._ordinary) if standing.weight == 1 else 1.0
         size = min(earned, self._census.claimed_size(node, self._claim), limits.size)
         claim = self._census.sent[node].examples
         return replace(member, claim=claim, size=max(1.0, min(size, self._backed(node))))
@@ -139,6 +140,9 @@ class Allowance:
     def _bounded(self, node: int, room: float) -> Update:
         census, member, standing = self._census, self.members[node], self.standings[node]
         longest = max(self._widest, self._usual * room, census.anchor.capped(self._widest * room))
+        sure = standing.evidence > _SURE
+        if sure and census.members[node].proven:  # a site with classes of its own stays unfitted
+            longest = max(longest, _LAGGING * (census.anchor.peak or 0))
         length, bound = census.lengths[node], self._limits.clip * longest
         bound += self._counterweight(node, bound)
         examples = min(member.claim, self._claim * min(member.size, self._backed(node)))
@@ -146,7 +150,7 @@ class Allowance:
         plausible = bound
         if census.members[node].proven:
             plausible = max(2 * bound, self._usual * census.claimed_size(node, self._claim))
-        trusted = standing.supported or member.conduct.restores
+        trusted = standing.supported or member.conduct.restores or sure
         weight = standing.weight * (1 if trusted else within(length, plausible) ** 2)
         examples = examples * weight if weight < 1 else examples
         self.evidence[node] = {

@@ -9,8 +9,8 @@ from pydantic import Field, PositiveFloat, PrivateAttr
 from flwr_sepal.defense import Defense, Round, Update, Verdict, VerdictKind, Workbench
 from flwr_sepal.defense.allowance import Allowance, Limits
 from flwr_sepal.defense.census import Census, History, Member
-from flwr_sepal.defense.refusals import REVERSED, refusals
-from flwr_sepal.defense.standing import precedent_after
+from flwr_sepal.defense.refusals import refusals
+from flwr_sepal.defense.standing import inverted, moments_after
 
 _MOST_MEMBERS = 1000  # of 32 KiB each
 _LEAST_PEAK = 0.01  # of the model's norm, so that a learning rate can warm up from nothing
@@ -84,12 +84,11 @@ class Bounds:
             if node in self._refused and self._refused[node].kind == VerdictKind.IDLE:
                 continue
             members.pop(node, None)  # the longest silent come first
-            conduct = replace(member.conduct, accused=self._refused.get(node) is REVERSED)
-            members[node] = Member(conduct)
+            members[node] = Member(member.conduct)
             if accepted and (update := updates.get(node)):
                 length = census.lengths[node] * update.shortened * update.examples / total
-                conduct = conduct.discounting(length * conduct.direction)
-                conduct = replace(conduct, contrary=accepted.standings[node].contrary)
+                conduct = member.conduct.discounting(length * member.conduct.direction)
+                conduct = replace(conduct, evidence=accepted.standings[node].evidence)
                 members[node] = replace(accepted.members[node], conduct=conduct)
         self._history.members = dict(list(members.items())[-_MOST_MEMBERS:])
 
@@ -99,6 +98,11 @@ class Bounds:
         history.length = census.anchor.after(lengths, _LEAST_PEAK * census.ruler.norm)
         history.buffers = {k: b.anchor_after(accepted.peers) for k, b in census.buffers.items()}
         history.levelled_until, history.spread = accepted.levelled_until, accepted.spread
-        conducts = (census.members[node].conduct for node in accepted.updates)
-        history.precedent = precedent_after(census.precedent, conducts)
+        moments = [each.moments for each in accepted.standings.values()]
+        history.moments = moments_after(history.moments, moments)
+        if inverted(history.moments):
+            history.moments[1, :-1] *= -1
+            for node, member in history.members.items():
+                conduct = replace(member.conduct, evidence=-member.conduct.evidence)
+                history.members[node] = replace(member, conduct=conduct)
         history.position, history.median_length = census.ruler.position, accepted.median_length

@@ -10,7 +10,7 @@ from flwr_sepal.defense.anchors import Anchor
 from flwr_sepal.defense.buffers import Buffer
 from flwr_sepal.defense.conduct import DOUBTED, Conduct
 from flwr_sepal.defense.measures import Ruler
-from flwr_sepal.defense.standing import Standing, first_precedent, standings
+from flwr_sepal.defense.standing import Standing, standings
 
 _FIRST_LENGTH = 0.05  # of the model's norm; a first round's usual length is 0.01 to 0.4 of it
 _FAR = 8.0  # a ratio of lengths
@@ -46,7 +46,8 @@ class History:
     """The latest round's model as a sketch, and the median length of its updates."""
     spread: float | None = None
     """How unequal the lengths have lately been, as `anchors.spread` measures it."""
-    precedent: float | None = None
+    moments: Tensor | None = None
+    """The fading sum of the accepted updates' `Standing.moments`."""
     levelled_until: int = 0
     """The round from which a node may count for more than is ordinary again."""
 
@@ -70,7 +71,7 @@ class Census:
             )
             for key in sorted(model.keys() - keys)
         }
-        self.precedent = history.precedent or first_precedent(self.ruler.two_classes)
+        self._moments = history.moments
         self.members = {node: self._member(node, history.members.get(node)) for node in self.sent}
         # They count toward medians, so that an unlucky sample changes little.
         self._absent = [each for node, each in history.members.items() if node not in self.sent]
@@ -94,13 +95,12 @@ class Census:
 
     def standings(self, nodes: Collection[int]) -> dict[int, Standing]:
         conducts = {node: self.members[node].conduct for node in nodes}
-        return standings(conducts, [member.conduct for member in self._absent], self.precedent)
+        absent = [member.conduct for member in self._absent]
+        return standings(conducts, absent, self._moments, self.ruler.two_classes)
 
     def _member(self, node: int, earlier: Member | None) -> Member:
-        measures = self.measures[node]
-        seen = Conduct(
-            measures.direction, self.ruler.position, measures.length, measures.sharpening
-        )
+        its = self.measures[node]
+        seen = Conduct(its.direction, self.ruler.position, its.length, its.sharpening, its.skew)
         if earlier is None:
             return Member(seen)
         return replace(earlier, conduct=earlier.conduct.after(seen, self.ruler.two_classes))

@@ -14,13 +14,11 @@ from torch.nn import functional
 
 CLEAR = 0.1
 """A cosine that is no accident of sketching or of noise."""
-MOST_A_ROUND = 0.2
-"""The most that one response counts for, so that an accusation takes three rounds of climbing."""
-CLIMBING, DOUBTED = 0.05, 0.17
-"""Sums of responses."""
+DOUBTED = 0.17
+"""A sum of responses."""
 
-_STRONG = 0.3  # a cosine
-_FADING, _LOWEST = 0.8, -0.35
+_STRONG, _MOST_A_ROUND = 0.3, 0.2  # cosines
+_FADING, _LOWEST, _CLIMBING = 0.8, -0.35, 0.05
 
 
 def cosine(first: Tensor, second: Tensor) -> float:
@@ -35,14 +33,13 @@ class Conduct:
     position: Tensor
     length: float
     sharpening: float = 0.0
+    skew: float = 0.0
     response: float | None = None
     """None until the node has been seen twice."""
     climb: float = 0.0
     """The fading sum of the responses. Its floor keeps a good past from hiding a bad present."""
-    accused: bool = False
-    """Whether its latest update was refused for climbing. It must then stop to be cleared."""
-    contrary: bool = False
-    """Whether its latest accepted update looked reversed at first sight."""
+    evidence: float = 0.0
+    """Its `Standing.evidence` when it was last weighed."""
     resists: bool = False
     """Whether it holds the other class of two. Such a node opposes the rest as a reversed one does.
     But it pushed harder when the model moved against it, and has kept its direction since."""
@@ -52,15 +49,14 @@ class Conduct:
         response = cosine(latest.length * latest.direction - self.length * self.direction, step)
         pushed_back = two_classes and cosine(self.direction, step) < -_STRONG and response < -CLEAR
         steady = cosine(latest.direction, self.direction) > _STRONG
-        if resists := steady and (self.resists or pushed_back):
-            response = min(response, -CLEAR)
-        climb = max(_LOWEST, _FADING * self.climb + min(response, MOST_A_ROUND))
+        resists = steady and (self.resists or pushed_back)
+        counted = min(response, -CLEAR if resists else _MOST_A_ROUND)
+        climb = max(_LOWEST, _FADING * self.climb + counted)
         return replace(
             latest,
             response=response,
             climb=climb,
-            accused=self.accused,
-            contrary=self.contrary,
+            evidence=self.evidence,
             resists=resists,
         )
 
@@ -69,8 +65,13 @@ class Conduct:
         return replace(self, position=self.position + push)
 
     @property
+    def signs(self) -> tuple[float, float, float, float]:
+        """What a reversal negates. The first is the vote that every node has."""
+        return 1.0, self.sharpening, self.skew, self.response or 0.0
+
+    @property
     def climbs(self) -> bool:
-        return self.climb > CLIMBING
+        return self.climb > _CLIMBING
 
     @property
     def restores(self) -> bool:

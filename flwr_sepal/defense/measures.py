@@ -14,7 +14,7 @@ from flwr_sepal.nn.weights import Weights
 _BUCKETS = 4093  # a prime, so that the rows of a layer do not fall into the same buckets
 _LEAST_SCALE = 0.02  # of a weight, for models that start at zero
 _BLOCK, _MOST_OUTPUTS = (32, 512), 1000  # rows and columns, and rows, that are read
-_LEAST_PAIRS = 200  # of rows
+_LEAST_PAIRS, _MANY_OUTPUTS = 200, 10  # of rows
 _LEAST_ERASED, _LEAST_SHRUNK = 16, 1000  # weights of a layer, and of a model
 _NOISE, _TRAINED = 1.3, 2.0  # of `Measures.structure`
 _TOWARD_ZERO, _SHRUNK = -0.9, 0.25  # a cosine with the model; a share of its norm
@@ -32,6 +32,8 @@ class Measures:
     """How correlated the changes in a layer's rows are, where independent noise gives 1."""
     sharpening: float
     """How directly the update widens the gaps between the output layer's rows, as a cosine."""
+    skew: float
+    """From 1, if each input of that layer comes to speak for one class, to -1, if against one."""
     erased: str
     """What the update set to zero, or moved straight toward it, if anything."""
 
@@ -75,21 +77,19 @@ class Ruler:
         lengths = torch.stack([change.norm() for change in changes]).double()
         direction = functional.normalize(self._sketch().double(), dim=0, eps=1e-30).float()
         erased = self._erased(weights, float(lengths.norm()), direction)
-        return Measures(lengths, direction, _structure(changes), self._sharpening(weights), erased)
+        rows, change = self._output_layer(weights)
+        sharpening, skew = _sharpening(rows, change), _skew(change)
+        return Measures(lengths, direction, _structure(changes), sharpening, skew, erased)
 
-    def _sharpening(self, weights: Weights) -> float:
-        """Training makes a model surer of its answers. What acts on the layer's mean input is left
-        out, since it only shifts the classes' shares toward the node's own."""
+    def _output_layer(self, weights: Weights) -> tuple[Tensor, Tensor]:
+        """Return its weights and their change, less what all classes share."""
         if self._output is None:
-            return 0.0
+            return torch.zeros(1, 1), torch.zeros(1, 1)
         rows = self.model[self._output][:_MOST_OUTPUTS].flatten(1).double()
         change = weights[self._output][:_MOST_OUTPUTS].flatten(1) - rows
         if len(rows) > 1:
             rows, change = rows - rows.mean(0), change - change.mean(0)
-        if len(rows) > 2:
-            mean = functional.normalize(change.abs().sum(0), dim=0, eps=1e-30)
-            change -= (change @ mean).outer(mean)
-        return cosine(change.flatten(), rows.flatten())
+        return rows, change
 
     def _erased(self, weights: Weights, length: float, direction: Tensor) -> str:
         """Training may take a small model toward zero, and a bias to it."""
@@ -105,6 +105,24 @@ class Ruler:
     def _sketch(self) -> Tensor:
         """A count sketch: it keeps inner products, with an error of about 0.016 in a cosine."""
         return self._signs @ self._rows
+
+
+def _sharpening(rows: Tensor, change: Tensor) -> float:
+    """Training makes a model surer of its answers. What acts on the layer's mean input is left
+    out, since it only shifts the classes' shares toward the node's own."""
+    if len(rows) > 2:
+        mean = functional.normalize(change.abs().sum(0), dim=0, eps=1e-30)
+        change = change - (change @ mean).outer(mean)
+    return cosine(change.flatten(), rows.flatten())
+
+
+def _skew(change: Tensor) -> float:
+    """An example raises one class and lowers the others a little, the more evidently the fewer
+    classes its node holds. This is the columns' mean skewness. With few rows it is mostly chance."""
+    if len(change) <= 2:
+        return 0.0
+    cubes = functional.normalize(change, dim=0, eps=1e-30).pow(3).sum(0)
+    return float(cubes.mean()) * min(1, len(change) / _MANY_OUTPUTS)
 
 
 def _structure(changes: Iterable[Tensor]) -> float | None:

@@ -50,7 +50,7 @@ def _by_noise(census: Census, nodes: list[int]) -> Refusals:
 def _by_conduct(census: Census, nodes: list[int]) -> Refusals:
     for node, standing in census.standings(nodes).items():
         if standing.reversed:
-            yield node, REVERSED
+            yield node, _sabotage("its updates keep climbing the loss, as if reversed")
 
 
 def _by_buffers(census: Census, nodes: list[int]) -> Refusals:
@@ -85,6 +85,3 @@ def _idle(reason: str) -> Verdict:
 
 def _sabotage(reason: str) -> Verdict:
     return Verdict(False, f"broken or sabotaging: {reason}", kind=VerdictKind.SABOTAGE)
-
-
-REVERSED = _sabotage("its updates keep climbing the loss, as if reversed")

@@ -1,99 +1,105 @@
-"""Weigh a round's nodes by their conduct, and by what their updates look like at first sight.
+"""Estimate the log-odds that each node trains rather than reverses its updates.
 
-An update is *contrary* if it opposes a united majority, or blunts the output layer while most do
-not. Reversed ones do, but so do those of sites with other classes. Which of the two a federation
-has shows when contrary nodes come back: their mean response is its `precedent`.
+Reversing an update negates each of its `Conduct.signs`, and its agreement with the others. So a
+node shows either a federation's usual value m of a sign or -m, with some variance v, and a value
+x adds about x * m / v to its log-odds. No federation's m is known in advance. It is estimated from
+the other nodes, each negated as far as it seems reversed, and that is repeated a few times.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from statistics import median_high, median_low
+from statistics import median_high
 
 import torch
 from torch import Tensor
 
-from flwr_sepal.defense.conduct import CLEAR, CLIMBING, DOUBTED, MOST_A_ROUND, Conduct
+from flwr_sepal.defense.conduct import CLEAR, DOUBTED, Conduct
 
-_IGNORED, _ACCUSED = 0.3, 0.45  # sums of responses
+# A column for each of the vote, sharpening, skew, response and agreement.
+_WEIGHTS = {
+    False: torch.tensor([0.0, 2.2, 1.6, 2.8, 2.0]),
+    True: torch.tensor([0.0, 1.0, 0.0, 1.4, 0.0]),  # honest sites may hold opposite classes
+}
+_EXPECTED = torch.tensor(
+    [0.0, 0.0, 2.0, -3.2]
+)  # log-odds for each unit of a sign, in any federation
+_PRIOR, _NAMED, _SUREST = 1.2, -8.0, 15.0  # log-odds
+_FADING, _PASSES = 0.8, 3
+_LEAST_VARIANCE, _LEAST_WEIGHT = 0.05**2, 0.01
 _SLIGHT = 0.03  # a cosine
-_LEARNING = 0.15  # the share of the precedent that each response replaces
-_LEAST_WEIGHT = 0.01
 
 
 @dataclass(frozen=True)
 class Standing:
     """How an update stands with the round's others."""
 
+    evidence: float
+    """The log-odds that its node trains, less the prior."""
+    moments: Tensor
+    """What it adds to the count, the sum and the sum of squares of each sign."""
     weight: float
     """The share of its example count that it keeps."""
     supported: bool
     """Whether the others point its way, or it both sharpens the model and restores."""
-    contrary: bool
     reversed: bool
-    """Whether it has climbed for so long that it may be told so."""
+    """Whether it is so evidently reversed, and has climbed for so long, that it may be told so."""
 
 
-def first_precedent(two_classes: bool) -> float:
-    """Between two classes, honest sites often oppose each other."""
-    return -_SLIGHT if two_classes else _SLIGHT / 2
+def moments_after(earlier: Tensor | None, latest: Sequence[Tensor]) -> Tensor:
+    total = torch.stack(list(latest)).sum(0)
+    return total if earlier is None else total + _FADING * earlier
 
 
-def precedent_after(precedent: float, conducts: Iterable[Conduct]) -> float:
-    for each in conducts:
-        if each.contrary and each.response is not None:
-            precedent += _LEARNING * (min(each.response, MOST_A_ROUND) - precedent)
-    return precedent
+def inverted(moments: Tensor) -> bool:
+    """Tell whether the two camps were mixed up: the believed one is the smaller, and the signs that
+    hold in any federation do not make up for that."""
+    sums = moments[1, :-1]
+    return bool(sums[0] < 0 and _PRIOR * sums[0] + sums @ _EXPECTED < 0)
 
 
 def standings(
-    conducts: Mapping[int, Conduct], absent: Sequence[Conduct], precedent: float
+    conducts: Mapping[int, Conduct],
+    absent: Sequence[Conduct],
+    earlier: Tensor | None,
+    two_classes: bool,
 ) -> dict[int, Standing]:
-    """Weigh each node by how much more it climbs than the median node, the `absent` included.
+    """Only a node that stands below the median one, the `absent` included, can lose weight.
 
-    Honest nodes climb too while a new network leaves the saddle that it starts on, but they sharpen
-    it, or agree. While reversed and honest updates cancel, the model stands still and shows
-    nothing, so a contrary node is set aside if its record and the precedent together say so.
-    The latest to have taken part come last in `absent`.
+    So whatever a minority sends, half of the nodes count in full.
     """
-    everyone = *conducts.values(), *absent
-    common = max(0.0, median_high(each.climb for each in everyone))
-    excess = {node: each.climb - common for node, each in conducts.items()}
-    peers = [node for node in conducts if excess[node] < DOUBTED] or list(conducts)
-    agreement = _agreements({node: each.direction for node, each in conducts.items()}, peers)
-    unity = median_low(agreement[peer] for peer in peers)
-    lately = *conducts.values(), *absent[-len(conducts) :]
-    most_blunt = _most_blunt(everyone) or _most_blunt(lately)
-    precedent = min(CLEAR, precedent_after(precedent, conducts.values()))
+    present = list(conducts.values())
+    signs = torch.tensor([each.signs for each in present])
+    known = torch.ones(len(present), 5)
+    known[:, 3] = torch.tensor([each.response is not None for each in present])
+    directions = torch.stack([each.direction for each in present])
+    cosines = directions @ directions.T
+    evidence = own = signs @ _EXPECTED + _FADING * torch.tensor([c.evidence for c in present])
+    for _ in range(_PASSES):
+        beliefs = torch.tanh((evidence + _PRIOR) / 2)
+        values = torch.cat([signs, _agreements(cosines * beliefs)[:, None]], 1)
+        moments = torch.stack([known, beliefs[:, None] * values, values.square()], 1)
+        count, total, squares = (moments_after(earlier, moments.unbind()) - moments).unbind(1)
+        usual = total / (count + 1)
+        variance = (squares / (count + 1) - usual.square()).clamp_min(0) + _LEAST_VARIANCE
+        evidence = own + (values * usual / variance).asinh() @ _WEIGHTS[two_classes]
+    evidence = evidence.clamp(-_SUREST, _SUREST)
+    bar = min(-_PRIOR, median_high([*evidence.tolist(), *(each.evidence for each in absent)]))
     found = {}
-    for node, conduct in conducts.items():
-        agrees, opposes = agreement[node] > CLEAR, min(-agreement[node], unity) > CLEAR
-        sharpens, blunts = conduct.sharpening > _SLIGHT, conduct.sharpening < -_SLIGHT
-        contrary = opposes if most_blunt else blunts or (opposes and not sharpens)
-        trains = (agrees and unity > -CLEAR and not contrary) or (sharpens and not opposes)
-        accused = excess[node] > (CLIMBING if conduct.accused else _ACCUSED)
-        weight = (_IGNORED - excess[node]) / (_IGNORED - DOUBTED)
-        if trains and not accused:
-            weight = 1.0
-        first_bar = 0 if opposes else _SLIGHT
-        bar = first_bar if conduct.response is None else CLEAR
-        if contrary and precedent + conduct.climb > bar:
-            weight = 0.0
-        weight = min(max(weight, _LEAST_WEIGHT), 1.0)
-        named = accused and not (sharpens or agrees)
-        supported = weight == 1 and (agrees or (sharpens and conduct.restores))
-        found[node] = Standing(weight, supported, contrary, named)
+    for row, (node, conduct) in enumerate(conducts.items()):
+        margin = float(evidence[row]) - bar
+        trains = values[row, -1] > CLEAR or (conduct.sharpening > _SLIGHT and conduct.restores)
+        found[node] = Standing(
+            float(evidence[row]),
+            moments[row],
+            weight=max(_LEAST_WEIGHT, math.exp(min(0, 2 * margin))),
+            supported=margin >= 0 and bool(trains),
+            reversed=margin < _NAMED and conduct.climb > 2 * DOUBTED,
+        )
     return found
 
 
-def _most_blunt(conducts: Iterable[Conduct]) -> bool:
-    """Training does that too, to a model that is sure and wrong, as a new one with norms can be."""
-    return median_low(each.sharpening for each in conducts) < -_SLIGHT
-
-
-def _agreements(directions: Mapping[int, Tensor], peers: list[int]) -> dict[int, float]:
-    """Return each direction's median cosine with those of the other peers."""
-    rows = torch.stack(list(directions.values())) @ torch.stack([directions[p] for p in peers]).T
-    return {
-        node: median_high([c for peer, c in zip(peers, row, strict=True) if peer != node] or [0.0])
-        for node, row in zip(directions, rows.tolist(), strict=True)
-    }
+def _agreements(cosines: Tensor) -> Tensor:
+    """Return each row's high median, without its diagonal."""
+    others = cosines.clone().fill_diagonal_(math.nan)
+    return -(-others).nanmedian(1).values.nan_to_num()

@@ -1,0 +1,77 @@
+"""The estimate of which nodes reverse their updates."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.nn import functional
+
+from flwr_sepal.defense.conduct import Conduct
+from flwr_sepal.defense.measures import Ruler
+from flwr_sepal.defense.standing import inverted, moments_after, standings
+
+cosines = st.floats(-1, 1)
+
+
+def seen(sharpening=0.0, skew=0.0, response=None, direction=(0.0, 0.0), evidence=0.0):
+    direction = functional.normalize(torch.tensor(direction), dim=0)
+    return Conduct(direction, torch.zeros(2), 1.0, sharpening, skew, response, evidence=evidence)
+
+
+def weights(conducts, earlier=None, two_classes=False):
+    found = standings(dict(enumerate(conducts)), [], earlier, two_classes)
+    return [round(each.weight, 1) for each in found.values()]
+
+
+def moments(conducts):
+    found = standings(dict(enumerate(conducts)), [], None, False)
+    return moments_after(None, [each.moments for each in found.values()])
+
+
+@given(rows=st.integers(1, 12), seed=st.integers(0, 99))
+def test_a_reversal_negates_each_sign(rows, seed):
+    layer, change = torch.randn(2, rows, 8, generator=torch.Generator().manual_seed(seed))
+    ruler = Ruler({"weight": layer}, ["weight"], 0)
+    plain, reverse = (ruler.measure({"weight": layer + sign * change}) for sign in (1, -1))
+    assert reverse.sharpening == pytest.approx(-plain.sharpening, abs=1e-5)
+    assert reverse.skew == pytest.approx(-plain.skew, abs=1e-5)
+    assert rows > 2 or plain.skew == 0
+
+
+@given(
+    st.lists(
+        st.builds(seen, cosines, cosines, st.none() | cosines, st.tuples(cosines, cosines)),
+        min_size=1,
+        max_size=9,
+    ),
+    st.booleans(),
+)
+def test_half_of_the_nodes_always_count_in_full(conducts, two_classes):
+    assert 2 * weights(conducts, two_classes=two_classes).count(1) >= len(conducts)
+
+
+@pytest.mark.parametrize("usual", [0.4, -0.4])
+def test_what_training_looks_like_is_learnt_from_the_federation(usual):
+    """A new model with norms is sure and wrong, so honest training blunts it."""
+    assert weights([seen(usual)] * 7 + [seen(-usual)] * 2) == [1] * 7 + [0] * 2
+
+
+def test_a_sign_that_varies_among_honest_nodes_accuses_nobody():
+    assert weights([seen(s / 10) for s in (-3, -2, -1, 0, 1, 2, 3, 4)]) == [1] * 8
+
+
+def test_earlier_rounds_outweigh_a_sample_of_mostly_reversers():
+    honest, reverser = seen(0.4, 0.3), seen(-0.4, -0.3)
+    earlier = moments([honest] * 7 + [reverser] * 3)
+    absent = [seen(evidence=8)] * 7 + [seen(evidence=-8)] * 3
+    found = standings(dict(enumerate([reverser] * 8 + [honest] * 2)), absent, earlier, False)
+    assert [each.evidence > 0 for each in found.values()] == [False] * 8 + [True] * 2
+
+
+def test_camps_that_were_mixed_up_are_noticed():
+    def camps(evidence):
+        restoring = seen(0.3, response=-0.3, evidence=evidence)
+        return moments([restoring] * 6 + [seen(-0.3, response=0.3, evidence=-evidence)] * 4)
+
+    assert inverted(camps(-15))
+    assert not inverted(camps(15))
