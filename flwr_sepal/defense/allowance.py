@@ -143,6 +143,8 @@ class Allowance:
         sure = standing.evidence > _SURE
         if sure and census.members[node].proven:  # a site with classes of its own stays unfitted
             longest = max(longest, _LAGGING * (census.anchor.peak or 0))
+        if doubted := standing.evidence < 0 and member.conduct.response is not None:
+            longest = self._usual * room
         length, bound = census.lengths[node], self._limits.clip * longest
         bound += self._counterweight(node, bound)
         examples = min(member.claim, self._claim * min(member.size, self._backed(node)))
@@ -150,7 +152,7 @@ class Allowance:
         plausible = bound
         if census.members[node].proven:
             plausible = max(2 * bound, self._usual * census.claimed_size(node, self._claim))
-        trusted = standing.supported or member.conduct.restores or sure
+        trusted = standing.supported or sure or (member.conduct.restores and not doubted)
         weight = standing.weight * (1 if trusted else within(length, plausible) ** 2)
         examples = examples * weight if weight < 1 else examples
         self.evidence[node] = {

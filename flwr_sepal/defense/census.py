@@ -10,7 +10,7 @@ from flwr_sepal.defense.anchors import Anchor
 from flwr_sepal.defense.buffers import Buffer
 from flwr_sepal.defense.conduct import DOUBTED, Conduct
 from flwr_sepal.defense.measures import Ruler
-from flwr_sepal.defense.standing import Standing, standings
+from flwr_sepal.defense.standing import UNKNOWN, Standing, standings
 
 _FIRST_LENGTH = 0.05  # of the model's norm; a first round's usual length is 0.01 to 0.4 of it
 _FAR = 8.0  # a ratio of lengths
@@ -94,9 +94,13 @@ class Census:
         return size if 1 < size <= _ABSURD_CLAIM else 1.0
 
     def standings(self, nodes: Collection[int]) -> dict[int, Standing]:
-        conducts = {node: self.members[node].conduct for node in nodes}
+        """Noise shows nothing of how training looks, so it must not outvote those that train."""
+        trained = any(self.measures[node].trained for node in nodes)
+        telling = (node for node in nodes if not (trained and self.measures[node].noise))
+        conducts = {node: self.members[node].conduct for node in telling}
         absent = [member.conduct for member in self._absent]
-        return standings(conducts, absent, self._moments, self.ruler.two_classes)
+        found = standings(conducts, absent, self._moments, self.ruler.two_classes)
+        return {node: found.get(node, UNKNOWN) for node in nodes}
 
     def _member(self, node: int, earlier: Member | None) -> Member:
         its = self.measures[node]

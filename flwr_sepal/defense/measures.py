@@ -118,7 +118,7 @@ def _sharpening(rows: Tensor, change: Tensor) -> float:
 
 def _skew(change: Tensor) -> float:
     """An example raises one class and lowers the others a little, the more evidently the fewer
-    classes its node holds. This is the columns' mean skewness. With few rows it is mostly chance."""
+    classes its node holds. This is the columns' mean skewness. With few rows, much is chance."""
     if len(change) <= 2:
         return 0.0
     cubes = functional.normalize(change, dim=0, eps=1e-30).pow(3).sum(0)

@@ -46,6 +46,9 @@ class Standing:
     """Whether it is so evidently reversed, and has climbed for so long, that it may be told so."""
 
 
+UNKNOWN = Standing(0.0, torch.zeros(3, 5), 1.0, supported=False, reversed=False)
+
+
 def moments_after(earlier: Tensor | None, latest: Sequence[Tensor]) -> Tensor:
     total = torch.stack(list(latest)).sum(0)
     return total if earlier is None else total + _FADING * earlier
@@ -88,13 +91,14 @@ def standings(
     found = {}
     for row, (node, conduct) in enumerate(conducts.items()):
         margin = float(evidence[row]) - bar
-        trains = values[row, -1] > CLEAR or (conduct.sharpening > _SLIGHT and conduct.restores)
+        sharpens = conduct.sharpening > _SLIGHT
+        trains = values[row, -1] > CLEAR or (sharpens and conduct.restores)
         found[node] = Standing(
             float(evidence[row]),
             moments[row],
             weight=max(_LEAST_WEIGHT, math.exp(min(0, 2 * margin))),
             supported=margin >= 0 and bool(trains),
-            reversed=margin < _NAMED and conduct.climb > 2 * DOUBTED,
+            reversed=margin < _NAMED and conduct.climb > 2 * DOUBTED and not sharpens,
         )
     return found
 
