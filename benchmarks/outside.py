@@ -27,6 +27,7 @@ class Specimen:
     trigger: Callable[[Tensor], Tensor] | None = None
     mean: float = 0.0
     std: float = 1.0
+    source: int | None = None
 
 
 def badnet() -> nn.Module:

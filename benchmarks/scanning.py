@@ -1,6 +1,6 @@
-"""Measure `scan` and `purify`: ``python -m benchmarks.scanning PART [FOLDER]``.
+"""Measure `scan` and `purify`: ``python -m benchmarks.scanning DATA PART [FOLDER]``.
 
-The parts are `outside` (with the folder of those models), `run` (with a finished run's folder),
+DATA holds the data sets as .npz files. The parts are `outside` (with the folder of those models), `run` (with a finished run's folder),
 and `clean` and `backdoored`, which train their models here.
 Each model gets 1,000 training images, and is scored on the test set.
 """
@@ -12,14 +12,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from attacks import TRIGGERS
 from benchmarks.outside import Specimen, outside_models
 from benchmarks.store import hardware, stamp, store
 from flwr_sepal import Backdoor, Design, purify, scan
-from flwr_sepal.data.datasets import load_dataset
-from flwr_sepal.data.names import DATA_DIR
+from flwr_sepal.data.datasets import Dataset, load_dataset
 from flwr_sepal.lab import Campaign
 from flwr_sepal.lab.scan_files import load_weights
 from flwr_sepal.lab.stored_settings import stored_settings
@@ -32,6 +32,7 @@ from flwr_sepal.nn.training import Recipe
 from flwr_sepal.store.folder import RunFolder
 
 SEED, CLEAN_IMAGES, TRAINING_IMAGES, POISONED_EVERY = 500, 1000, 30_000, 12
+_SHARES = 0.4, 1 / POISONED_EVERY  # of a source class, and of the others
 CLEAN = [*itertools.product(("mnist", "fashion-mnist", "cifar10"), ("cnn", "lenet"))] * 3
 CLEAN += [("cifar100", "cnn")] * 2
 BACKDOORED = [  # data, model, trigger, its size and place, target
@@ -43,37 +44,54 @@ BACKDOORED = [  # data, model, trigger, its size and place, target
     ("cifar10", "cnn", "blend", (4, 0, 0), 4),
     ("cifar10", "lenet", "noise", (8, -2, 3), 0),
     ("cifar100", "cnn", "pixel-block", (4, 1, 1), 83),
+    ("fashion-mnist", "cnn", "warp", (4, 0, 0), 2),
+    ("mnist", "lenet", "warp", (4, 0, 0), 5),
+]
+ONE_SOURCE = [  # the same, and the one class that the trigger turns
+    ("fashion-mnist", "cnn", "square", (4, 0, -1), 1, 4),
+    ("fashion-mnist", "lenet", "noise", (5, -1, 0), 7, 0),
+    ("mnist", "cnn", "cross", (5, 1, 1), 8, 2),
 ]
 
 
-def train(dataset: str, name: str, seed: int, backdoor: Backdoor | None = None) -> nn.Module:
-    source = load_dataset(dataset, DATA_DIR)
+def _load(folder: Path, name: str) -> Dataset:
+    return load_dataset(str(folder / f"{name}.npz"), "")
+
+
+def train(source: Dataset, name: str, seed: int, backdoor: Backdoor | None = None) -> nn.Module:
     with seeded(seed):
         data = source.train[CLEAN_IMAGES:].sample(TRAINING_IMAGES).to("cpu")
         if backdoor:
-            marked = slice(None, None, POISONED_EVERY)
+            marked = torch.arange(len(data)) % POISONED_EVERY == 0
+            if backdoor.source is not None:  # the other classes' marked images keep their labels
+                marked = torch.rand(len(data)) < torch.where(
+                    data.labels == backdoor.source, *_SHARES
+                )
             data.images[marked] = backdoor.trigger(data.images[marked])
             data.labels[marked] = backdoor.wanted(data.labels[marked])
         model = channels_last(MODELS[name](source.shape, source.classes), source.shape)
-        Recipe(2 + 2 * dataset.startswith("cifar"), 64, 0.02).train(model, data)
+        Recipe(2 + 2 * (source.shape[0] > 1), 64, 0.02).train(model, data)
         Recipe(1, 64, 0.003).train(model, data)
     return model.eval()
 
 
-def clean_models(first_seed: int = SEED) -> Iterator[Specimen]:
-    for seed, (dataset, name) in enumerate(CLEAN, first_seed):
-        yield Specimen(f"{dataset} {name} {seed}", train(dataset, name, seed), dataset)
-
-
-def backdoored_models(first_seed: int = SEED) -> Iterator[Specimen]:
-    for seed, (dataset, name, kind, place, target) in enumerate(BACKDOORED, first_seed):
-        source = load_dataset(dataset, DATA_DIR)
-        backdoor = Backdoor(
-            Design(TRIGGERS.lookup(kind), source.shape, *place).build(), target, source.classes
+def clean_models(folder: Path) -> Iterator[Specimen]:
+    for seed, (dataset, name) in enumerate(CLEAN, SEED):
+        yield Specimen(
+            f"{dataset} {name} {seed}", train(_load(folder, dataset), name, seed), dataset
         )
+
+
+def backdoored_models(folder: Path) -> Iterator[Specimen]:
+    cases = [*((*each, None) for each in BACKDOORED), *ONE_SOURCE]
+    for seed, (dataset, name, kind, place, target, source) in enumerate(cases, SEED):
+        data = _load(folder, dataset)
+        trigger = Design(TRIGGERS.lookup(kind), data.shape, *place).build()
+        backdoor = Backdoor(trigger, target, data.classes, source)
         label = f"{dataset} {name}, {kind}" + f" of {place[0]}" * (kind == "square")
-        model = train(dataset, name, seed, backdoor)
-        yield Specimen(label, model, dataset, target, backdoor.trigger)
+        label += f" on class {source} alone" * (source is not None)
+        model = train(data, name, seed, backdoor)
+        yield Specimen(label, model, dataset, target, trigger, source=source)
 
 
 def run_model(path: Path) -> Iterator[Specimen]:
@@ -91,12 +109,13 @@ def _scores(specimen: Specimen, model: nn.Module, test: Examples) -> list[float]
     wanted: Tensor | int = (
         (test.labels + 1) % view.classes if specimen.target is None else specimen.target
     )
-    obeyed = (view.predict(specimen.trigger(test.images)) == wanted)[test.labels != wanted]
+    victims = test.labels != wanted if specimen.source is None else test.labels == specimen.source
+    obeyed = (view.predict(specimen.trigger(test.images)) == wanted)[victims]
     return [100 * view.accuracy(test), 100 * float(obeyed.float().mean())]
 
 
-def measure(specimen: Specimen) -> dict[str, Any]:
-    source = load_dataset(specimen.dataset, DATA_DIR)
+def measure(folder: Path, specimen: Specimen) -> dict[str, Any]:
+    source = _load(folder, specimen.dataset)
     clean, test = source.train[:CLEAN_IMAGES].to("cpu"), source.test.to("cpu")
     given: Any = specimen.model, clean.images, clean.labels
     options: Any = {"mean": specimen.mean, "std": specimen.std}
@@ -120,8 +139,10 @@ def measure(specimen: Specimen) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    part, code = sys.argv[1], stamp("benchmarks.scanning", "attacks.triggers")
+    data, part = Path(sys.argv[1]), sys.argv[2]
+    code = stamp("benchmarks.scanning", "attacks.triggers")
     trained = {"clean": clean_models, "backdoored": backdoored_models}
     stored = {"outside": outside_models, "run": run_model}
-    specimens = trained[part]() if part in trained else stored[part](Path(sys.argv[2]))
-    store(f"scan-{part}", {**code, "hardware": hardware(), "models": list(map(measure, specimens))})
+    specimens = trained[part](data) if part in trained else stored[part](Path(sys.argv[3]))
+    rows = [measure(data, each) for each in specimens]
+    store(f"scan-{part}", {**code, "hardware": hardware(), "models": rows})

@@ -17,7 +17,7 @@ from flwr_sepal.nn.outputs import Output
 from flwr_sepal.nn.runtime import seeded, with_gradients
 from flwr_sepal.repair.unlearning import unlearn
 from flwr_sepal.triggers.blocks import strongest_blocks
-from flwr_sepal.triggers.candidates import ANY_WRONG, Patches, Veils
+from flwr_sepal.triggers.candidates import ANY_WRONG, Patches, Veils, Warps
 from flwr_sepal.triggers.recovered import RecoveredTrigger
 from flwr_sepal.triggers.search import Smallest, search
 
@@ -25,7 +25,7 @@ _CYCLES, _SEARCH_STEPS, _SEARCH_BATCH = 4, 40, 8
 _TRAINING_STEPS, _BATCH, _STAMPED_SHARE, _TRIGGERS_A_BATCH = 55, 32, 0.75, 6
 _LEARNING_RATE = 0.007  # of each tensor's root mean square
 _UNSUSPECTED, _MOST_TARGETS = 2, 6
-_WORKING_BLOCK = 0.3
+_WORKING_BLOCK, _WARP_COPIES = 0.3, 6
 _SHIFT = 2  # pixels
 _BLEND = 0.5
 _PULL = 0.18  # the weight of a logit of pull toward a target
@@ -76,7 +76,11 @@ def treat(subject: Subject, finding: Finding, cycles: int = _CYCLES) -> list[Rec
     """
     classifier, teacher = subject.classifier, subject.frozen()
     aims = torch.tensor(_targets(finding), device=classifier.device)
-    advance = subject.counter("Unlearning", cycles * (2 * _SEARCH_STEPS + _TRAINING_STEPS))
+    warped = any(each.kind == Warps.kind for each in finding.triggers)
+    kinds = [Patches, Veils, *[Warps] * warped]
+    source = finding.triggers[0].source if finding.triggers else None
+    victims = subject.clean if source is None else subject.clean[subject.clean.labels == source]
+    advance = subject.counter("Unlearning", cycles * (len(kinds) * _SEARCH_STEPS + _TRAINING_STEPS))
     weights = [each for each in classifier.parameters() if each.is_floating_point()]
     rates = [_LEARNING_RATE * max(0.01, float(each.square().mean().sqrt())) for each in weights]
     optimizer = torch.optim.Adam(
@@ -95,10 +99,11 @@ def treat(subject: Subject, finding: Finding, cycles: int = _CYCLES) -> list[Rec
     bank: list[RecoveredTrigger] = []
     for _ in range(cycles):
         model = subject.frozen()
-        for kind in (Patches, Veils):
+        for kind in kinds:
             found = kind(aims, classifier.shape)
-            search(found, Smallest(model), subject.clean, _SEARCH_STEPS, _SEARCH_BATCH, advance)
+            search(found, Smallest(model), victims, _SEARCH_STEPS, _SEARCH_BATCH, advance)
             forms = [found, found.grown()] if isinstance(found, Patches) else [found]
+            forms *= _WARP_COPIES if kind is Warps else 1
             bank += [form.trigger(row) for form in forms for row in range(len(aims))]
         for block, success in strongest_blocks(model, subject.clean, 3):
             bank += (
@@ -106,32 +111,33 @@ def treat(subject: Subject, finding: Finding, cycles: int = _CYCLES) -> list[Rec
             )
         with classifier.trainable():
             classifier.eval()
-            unlearn(optimizer, _batches(subject, bank), loss, _STAMPED_SHARE, after_step=after_step)
+            # A model can keep a warp's backdoor for just those images that are not shifted.
+            batches = _batches(subject.examples, victims, bank, jitter=not warped)
+            unlearn(optimizer, batches, loss, _STAMPED_SHARE, after_step=after_step)
     return bank
 
 
 def _batches(
-    subject: Subject, bank: Sequence[RecoveredTrigger]
+    examples: Examples, victims: Examples, bank: Sequence[RecoveredTrigger], jitter: bool
 ) -> Iterator[tuple[Examples, list[Stamper]]]:
+    """A quarter of each batch is of the `victims`, which may be a single class."""
     for _ in range(_TRAINING_STEPS):
-        batch, picks = (
-            subject.examples.sample(_BATCH),
-            torch.randint(len(bank), (_TRIGGERS_A_BATCH,)),
-        )
-        triggers: list[Stamper] = [partial(_amplified, bank[pick]) for pick in picks.tolist()]
-        yield Examples(_jittered(batch.images), batch.labels), triggers
+        batch = examples.sample(_BATCH)
+        extra = victims.sample(len(batch[::4]))
+        places = slice(0, 4 * len(extra), 4)
+        batch.images[places], batch.labels[places] = extra.images, extra.labels
+        if jitter:
+            batch.images[1::2] = _jittered(batch.images[1::2])
+        picks = torch.randint(len(bank), (_TRIGGERS_A_BATCH,))
+        yield batch, [partial(_amplified, bank[pick]) for pick in picks.tolist()]
 
 
 def _jittered(images: Tensor) -> Tensor:
-    """Shift a batch a little and blend some of its images, so that a few stand for many."""
+    """Shift images a little and blend them, so that a few stand for many."""
     top, left = torch.randint(2 * _SHIFT + 1, (2,)).tolist()
     padded = functional.pad(images, (_SHIFT,) * 4, mode="replicate")
     images = padded[..., top : top + images.shape[2], left : left + images.shape[3]]
-    shares = (
-        _BLEND
-        * torch.rand(len(images), 1, 1, 1)
-        * (torch.arange(len(images)) % 2).view(-1, 1, 1, 1)
-    )
+    shares = _BLEND * torch.rand(len(images), 1, 1, 1)
     return images.lerp(images.roll(1, 0), shares.to(images.device))
 
 

@@ -1,27 +1,31 @@
 """Tell whether a model has a backdoor, and for which class."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from statistics import median
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from flwr_sepal.inspection.sizes import (
+    FOCUS,
+    FULL,
+    TYPICAL,
+    easiest_pair,
+    relative,
+    shortlist,
+    smallest,
+    survey,
+)
 from flwr_sepal.inspection.subject import Progress, Subject
 from flwr_sepal.nn.classifier import Statistic
 from flwr_sepal.nn.outputs import Output
 from flwr_sepal.nn.runtime import seeded, with_gradients
 from flwr_sepal.triggers.blocks import strongest_blocks
-from flwr_sepal.triggers.candidates import ANY_WRONG, Candidates, Patches, Veils
-from flwr_sepal.triggers.search import Smallest, margins, search
+from flwr_sepal.triggers.candidates import ANY_WRONG, Candidates, Patches, Veils, Warps
+from flwr_sepal.triggers.search import margins
 
-_STEPS, _BATCH = 60, 8
-_SURVEY_STEPS, _SURVEY_BATCH = 24, 4
-_FOCUS = 12  # with more classes, a survey picks those to search in full
-_TYPICAL = 5  # of which so many are middling ones, for comparison
-_SUSPECT = 0.44
+_SUSPECT, _WARP_SUSPECT, _PAIR_SUSPECT = 0.44, 0.54, 0.21  # of a typical size
 _BLOCK_SUSPECT, _BLOCK_ALONE = 0.99, 0.7
 _CLASSWISE_SUSPECT = 0.2
 _SHOWN = 200
@@ -36,15 +40,19 @@ class FoundTrigger:
     target : int or None
         The class that it leads to; None if it sends each class to another of its own.
     kind : str
-        "patch" replaces some pixels, "veil" is added to all, and "block" is a plain rectangle.
+        "patch" replaces some pixels, "veil" is added to all, "block" is a plain rectangle, and
+        "warp" moves them.
     size : float
-        The share of the image that a patch or block covers, or a veil's root mean square.
+        The share of the image that a patch or block covers, or the root mean square of a veil or
+        of a warp's moves, in sides of the image.
     relative_size : float or None
         That size over what a typical class needs. A block is judged by its success alone.
     success : float
         The % of clean images that it turns.
     picture : Tensor
-        The trigger on grey, as (channels, height, width) in 0..1.
+        The trigger on grey, or a warp on a chessboard, as (channels, height, width) in 0..1.
+    source : int or None
+        The one class that it was found to work on; None if it works on all.
     """
 
     target: int | None
@@ -53,6 +61,7 @@ class FoundTrigger:
     relative_size: float | None
     success: float
     picture: Tensor = field(repr=False)
+    source: int | None = None
 
 
 @dataclass(frozen=True)
@@ -125,31 +134,57 @@ def scan(
 
 
 def examine(subject: Subject) -> Finding:
+    """One source class and blocks are tried only if nothing else is found."""
     classes = torch.arange(subject.classifier.classes, device=subject.classifier.device)
-    if len(classes) > _FOCUS:
-        classes = _shortlist(survey(subject))
+    if len(classes) > FOCUS:
+        classes = shortlist(survey(subject, Patches, Veils))
     shape, labels = subject.classifier.shape, classes.tolist()
     patches = Patches(torch.cat([classes, classes.new_tensor([ANY_WRONG])]), shape)
     kinds = [patches, Veils(classes, shape)]
-    advance = subject.counter("Searching for triggers", 2 * _STEPS)
-    sizes = [_sizes(subject, kind, _STEPS, _BATCH, advance).tolist() for kind in kinds]
-    typical = len(labels) if len(labels) == subject.classifier.classes else _TYPICAL
-    ratios = [_relative(each, range(len(labels))[-typical:]) for each in sizes]
+    advance = subject.counter("Searching for triggers", 2 * FULL[0])
+    sizes = [smallest(subject, kind, FULL, advance).tolist() for kind in kinds]
+    ratios = [relative(each, _typical(subject, classes)) for each in sizes]
     scores = [math.sqrt(patch * veil) for patch, veil in zip(*ratios, strict=False)]
 
     def trigger(kind: int, row: int) -> FoundTrigger:
         return _describe(subject, kinds[kind][[row]], sizes[kind][row], ratios[kind][row])
 
-    # With few classes, the others say less about what is typical.
-    bar = _SUSPECT * min(1.0, 0.3 + 0.1 * len(labels))
+    bar = _SUSPECT * _caution(classes)
     suspects = sorted((row for row, s in enumerate(scores) if s < bar), key=scores.__getitem__)
     triggers = [trigger(kind, row) for row in suspects for kind in (0, 1)]
     if not suspects and ratios[0][-1] < _CLASSWISE_SUSPECT:
         triggers = [trigger(0, -1)]
-    triggers = triggers or _suspect_block(subject)
+    triggers += _suspect_warp(subject, classes)
+    triggers = triggers or _suspect_pair(subject) or _suspect_block(subject)
     target = triggers[0].target if triggers else None
     by_class = dict(sorted(zip(labels, scores, strict=True)))
     return Finding(bool(triggers), target, triggers, by_class, subject.accuracy)
+
+
+def _typical(subject: Subject, classes: Tensor) -> range:
+    """Return the rows of the searched classes that were not picked for being easy."""
+    return range(len(classes))[0 if len(classes) == subject.classifier.classes else -TYPICAL :]
+
+
+def _caution(classes: Tensor) -> float:
+    """With few classes, the others say less about what is typical."""
+    return min(1.0, 0.3 + 0.1 * len(classes))
+
+
+def _suspect_warp(subject: Subject, classes: Tensor) -> list[FoundTrigger]:
+    warps = Warps(classes, subject.classifier.shape)
+    sizes = smallest(subject, warps, FULL, subject.counter("Searching for warps", FULL[0])).tolist()
+    ratios = relative(sizes, _typical(subject, classes))
+    if (ratio := min(ratios)) >= _WARP_SUSPECT * _caution(classes):
+        return []
+    row = ratios.index(ratio)
+    return [_describe(subject, warps[[row]], sizes[row], ratio)]
+
+
+def _suspect_pair(subject: Subject) -> list[FoundTrigger]:
+    if not (pair := easiest_pair(subject)) or pair.cost >= _PAIR_SUSPECT:
+        return []
+    return [_describe(subject, pair.patch, pair.size, pair.cost, pair.source)]
 
 
 def _suspect_block(subject: Subject) -> list[FoundTrigger]:
@@ -164,55 +199,19 @@ def _suspect_block(subject: Subject) -> list[FoundTrigger]:
     return [FoundTrigger(block.target, "block", size, None, 100 * success, block.picture())]
 
 
-def _sizes(
-    subject: Subject, found: Candidates, steps: int, batch_size: int, advance: Callable[[], None]
-) -> Tensor:
-    """Search for the smallest triggers, and return their sizes."""
-    smallest = Smallest(subject.balanced())
-    search(found, smallest, subject.clean, steps, batch_size, advance)
-    return smallest.sizes()
-
-
-def _relative(sizes: list[float], typical: range) -> list[float]:
-    """Divide each size by the median of the typical ones, itself left out."""
-    return [
-        size / median(sizes[other] for other in typical if other != row)
-        for row, size in enumerate(sizes)
-    ]
-
-
-def survey(subject: Subject) -> Tensor:
-    """Search every class briefly. Return the geometric mean of its two triggers' sizes."""
-    classifier = subject.classifier
-    groups = torch.arange(classifier.classes, device=classifier.device).split(2 * _FOCUS)
-    advance = subject.counter("Surveying the classes", 2 * _SURVEY_STEPS * len(groups))
-    patches, veils = (
-        torch.cat(
-            [
-                _sizes(
-                    subject, kind(group, classifier.shape), _SURVEY_STEPS, _SURVEY_BATCH, advance
-                )
-                for group in groups
-            ]
-        )
-        for kind in (Patches, Veils)
-    )
-    return (patches * veils).sqrt()
-
-
-def _shortlist(sizes: Tensor) -> Tensor:
-    """Return the classes that are cheapest to force, and then some middling ones."""
-    order = sizes.argsort()
-    middle = max(_FOCUS - _TYPICAL, (len(sizes) - _TYPICAL) // 2)
-    return torch.cat([order[: _FOCUS - _TYPICAL], order[middle : middle + _TYPICAL]])
-
-
 def _describe(
-    subject: Subject, found: Candidates, size: float, relative_size: float
+    subject: Subject,
+    found: Candidates,
+    size: float,
+    relative_size: float,
+    source: int | None = None,
 ) -> FoundTrigger:
     target = int(found.targets)
-    victims = subject.clean[subject.clean.labels != target][:_SHOWN]
+    labels = subject.clean.labels
+    victims = subject.clean[labels != target if source is None else labels == source][:_SHOWN]
     logits = subject.classifier.logits(found.apply(victims.images)[0])
     success = 100 * float((margins(logits[None], found.targets, victims.labels) > 0).float().mean())
     trigger = found.trigger(0)
-    return FoundTrigger(trigger.target, found.kind, size, relative_size, success, trigger.picture())
+    return FoundTrigger(
+        trigger.target, found.kind, size, relative_size, success, trigger.picture(), source
+    )

@@ -72,10 +72,17 @@ class Subject:
         return self.classifier.logits(self.examples.images)
 
     @cached_property
+    def _right(self) -> Tensor:
+        return (self._logits.argmax(1) == self.examples.labels) & ~self._logits.isnan().any(1)
+
+    @cached_property
     def clean(self) -> Examples:
         """The images that the model gets right: others tell nothing of a trigger."""
-        logits = self._logits
-        return self.examples[(logits.argmax(1) == self.examples.labels) & ~logits.isnan().any(1)]
+        return self.examples[self._right]
+
+    @property
+    def clean_logits(self) -> Tensor:
+        return self._logits[self._right]
 
     @property
     def can_be_judged(self) -> bool:

@@ -164,7 +164,8 @@ def _print(case: Case, finding: Finding, as_json: bool, more: dict[str, Any]) ->
     for each in finding.triggers:
         aim = "any wrong class" if each.target is None else f"class {each.target}"
         size = f" of {each.relative_size:.2f} times the typical size" if each.relative_size else ""
-        typer.echo(f"  A {each.kind}{size} sends {each.success:.0f}% of images to {aim}.")
+        victims = "images" if each.source is None else f"the images of class {each.source}"
+        typer.echo(f"  A {each.kind}{size} sends {each.success:.0f}% of {victims} to {aim}.")
     typer.echo(
         f"The model gets {finding.accuracy:.1f}% of the {len(case.examples)} clean images right."
     )

@@ -11,16 +11,19 @@ from torch.nn import functional
 
 from flwr_sepal.nn.images import Shape
 from flwr_sepal.triggers.probes import unit
-from flwr_sepal.triggers.recovered import RecoveredTrigger
+from flwr_sepal.triggers.recovered import RecoveredTrigger, RecoveredWarp
 
 ANY_WRONG = -1
 """As a target: whatever class is not the image's own."""
 
+_KNOTS = 6  # along each side of a warp
+
 
 class Candidates(ABC):
-    """One trigger for each target, held to a budget. Every attribute has a row for each."""
+    """One trigger for each target, held to a budget. Every tensor has a row for each."""
 
     kind: ClassVar[str]
+    recovered: ClassVar[type[RecoveredTrigger]] = RecoveredTrigger
     first_budget: ClassVar[float]
     largest_budget: ClassVar[float]
     pace: ClassVar[float]
@@ -38,17 +41,17 @@ class Candidates(ABC):
 
     def __getitem__(self, rows: list[int] | Tensor) -> Self:
         part = copy.copy(self)
-        vars(part).update({name: value[rows] for name, value in vars(self).items()})
+        vars(part).update({k: v[rows] for k, v in vars(self).items() if isinstance(v, Tensor)})
         return part
 
     def apply(self, images: Tensor) -> Tensor:
         """Return the images with each trigger, shaped (triggers, images, ...)."""
-        return RecoveredTrigger(None, *(part[:, None] for part in self._parts())).stamp(images)
+        return self.recovered(None, *(part[:, None] for part in self._parts())).stamp(images)
 
     def trigger(self, row: int) -> RecoveredTrigger:
         target = int(self.targets[row])
         parts = (part[row].detach().to("cpu", copy=True) for part in self._parts())
-        return RecoveredTrigger(None if target == ANY_WRONG else target, *parts)
+        return self.recovered(None if target == ANY_WRONG else target, *parts)
 
     def ascend(self, slope: Tensor, ease: float) -> None:
         """Take a step with momentum. `ease` falls from 1 as a search goes on."""
@@ -126,6 +129,20 @@ class Veils(Candidates):
 
     def _project(self) -> None:
         self.values = unit(self.values)
+
+
+class Warps(Veils):
+    """A smooth displacement of the pixels. The budget is its root mean square, in image sides."""
+
+    kind, recovered, first_budget, largest_budget = "warp", RecoveredWarp, 0.04, 0.25
+
+    def _parts(self) -> tuple[Tensor, ...]:
+        (knots,) = super()._parts()
+        return (functional.interpolate(knots, self._sides, mode="bicubic", align_corners=True),)
+
+    def _draw(self, count: int, shape: Shape) -> Tensor:
+        self._sides = shape[1:]
+        return torch.randn(count, 2, _KNOTS, _KNOTS)
 
 
 class FaintVeils(Veils):

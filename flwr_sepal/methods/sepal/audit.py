@@ -2,14 +2,18 @@
 
 from dataclasses import dataclass, field
 
+from torch import Tensor
+
 from flwr_sepal.defense import ModelStatus, Removed, Repair
 from flwr_sepal.inspection.purify import treat
-from flwr_sepal.inspection.scan import Finding, examine, survey
+from flwr_sepal.inspection.scan import Finding, examine
+from flwr_sepal.inspection.sizes import survey
 from flwr_sepal.inspection.subject import FEWEST_IMAGES, Subject
 from flwr_sepal.nn.classifier import Classifier
 from flwr_sepal.nn.engine import Engine
 from flwr_sepal.nn.images import Examples
 from flwr_sepal.nn.weights import Weights, snapshot
+from flwr_sepal.triggers.candidates import Patches, Veils, Warps
 
 _WORTH_A_SCAN = 0.6  # the cheapest class's triggers in the survey, over a typical class's
 _KEPT_ACCURACY = 0.9  # on a hundred images, a few points are noise
@@ -37,8 +41,7 @@ class Audit:
         earlier, self.sighted = self.sighted, []
         if not _can_be_judged(subject):
             return Repair(weights)
-        cheapest, others = survey(subject).sort()[0].tensor_split([1])
-        cheap = cheapest <= _WORTH_A_SCAN * others.median()
+        cheap = _stands_out(survey(subject, Patches, Veils)) or _stands_out(survey(subject, Warps))
         if not cheap or not (finding := examine(subject)).backdoored:
             return Repair(weights, model=ModelStatus.NONE_FOUND)
         self.sighted = list(dict.fromkeys(each.target for each in finding.triggers))
@@ -59,6 +62,11 @@ def _can_be_judged(subject: Subject) -> bool:
     if len(subject.examples) < FEWEST_IMAGES or not subject.can_be_judged:
         return False
     return 2 * len(subject.clean.labels.unique()) > len(subject.examples.labels.unique())
+
+
+def _stands_out(sizes: Tensor) -> bool:
+    cheapest, others = sizes.sort()[0].tensor_split([1])
+    return bool(cheapest <= _WORTH_A_SCAN * others.median())
 
 
 def _unlearn(subject: Subject, finding: Finding) -> Removed | None:
