@@ -1,7 +1,7 @@
 """Measure `scan` and `purify`: ``python -m benchmarks.scanning DATA PART [FOLDER]``.
 
-DATA holds the data sets as .npz files. The parts are `outside` (with the folder of those models), `run` (with a finished run's folder),
-and `clean` and `backdoored`, which train their models here.
+DATA holds the data sets as .npz files. The parts are `outside` (with the folder of those models),
+`run` (with a finished run's folder), and `clean` and `backdoored`, which train their models here.
 Each model gets 1,000 training images, and is scored on the test set.
 """
 

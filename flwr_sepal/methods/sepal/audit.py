@@ -18,15 +18,19 @@ from flwr_sepal.triggers.candidates import Patches, Veils, Warps
 _WORTH_A_SCAN = 0.6  # the cheapest class's triggers in the survey, over a typical class's
 _KEPT_ACCURACY = 0.9  # on a hundred images, a few points are noise
 _MOST_IMAGES, _CYCLES = 1000, 3
+_LAPSE = 10  # audits
 
 
 @dataclass
 class Audit:
     """A class is `confirmed` once two audits in a row find a backdoor to it. In a half-trained
-    model, one class or another is often easy to force for a round. None stands for all classes."""
+    model, one class or another is often easy to force for a round. None stands for all classes.
+
+    `confirmed` counts the audits that may yet pass without a sighting before it lapses.
+    """
 
     sighted: list[int | None] = field(default_factory=list)
-    confirmed: list[int | None] = field(default_factory=list)
+    confirmed: dict[int | None, int] = field(default_factory=dict)
 
     def run(
         self,
@@ -39,13 +43,14 @@ class Audit:
         """Return the model as it should go on, with what was found in it."""
         subject = Subject(classifier.load(weights), engine, clean.sample(_MOST_IMAGES))
         earlier, self.sighted = self.sighted, []
+        self.confirmed = {target: left - 1 for target, left in self.confirmed.items() if left}
         if not _can_be_judged(subject):
             return Repair(weights)
         cheap = _stands_out(survey(subject, Patches, Veils)) or _stands_out(survey(subject, Warps))
         if not cheap or not (finding := examine(subject)).backdoored:
             return Repair(weights, model=ModelStatus.NONE_FOUND)
         self.sighted = list(dict.fromkeys(each.target for each in finding.triggers))
-        self.confirmed += [c for c in self.sighted if c in earlier and c not in self.confirmed]
+        self.confirmed |= {c: _LAPSE for c in self.sighted if c in earlier or c in self.confirmed}
         targets = sorted(each for each in self.sighted if each is not None)
         if set(self.sighted).isdisjoint(self.confirmed):
             return Repair(weights, {"unconfirmed-classes": targets})

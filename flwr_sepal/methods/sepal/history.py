@@ -30,15 +30,13 @@ class Entry:
 def entries_of(round: Round) -> list[Entry]:
     """Return a round's updates as evidence. They are cut closer to the median length than the
     bounds cut them, so that one long update does not drown the rest of a comparison."""
-    changes = [round.change(update.weights) for update in round.updates]
-    lengths = [float(change.norm()) for change in changes]
+    lengths = [float(round.change(update.weights).norm()) for update in round.updates]
     usual, claim = median_low(lengths), median_low(each.examples for each in round.updates)
     entries, room = [], min(_MOST_SPREAD, spread(lengths))
-    for update, change, length in zip(round.updates, changes, lengths, strict=True):
+    for update, length in zip(round.updates, lengths, strict=True):
         left = within(length, _LONGEST * usual * max(room, update.examples / claim))
-        entries.append(
-            Entry(round.number, update.node, (left * change).bfloat16(), left * update.shortened)
-        )
+        change = (left * round.change(update.weights)).bfloat16()
+        entries.append(Entry(round.number, update.node, change, left * update.shortened))
     return entries
 
 
