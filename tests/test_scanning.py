@@ -9,9 +9,11 @@ from helpers import backdoored_cnn, run, with_square
 from PIL import Image
 from safetensors.torch import load_file, save_file
 from torch import nn
+from torch.nn import functional
 from typer.testing import CliRunner
 
-from flwr_sepal import SetupError, purify, scan
+from attacks.distortions import Warp
+from flwr_sepal import Design, SetupError, purify, scan
 from flwr_sepal.cli import app
 from flwr_sepal.lab.scan_files import Case
 from flwr_sepal.models import cnn
@@ -19,6 +21,7 @@ from flwr_sepal.nn.classifier import Classifier
 from flwr_sepal.nn.images import Examples
 from flwr_sepal.nn.training import Recipe
 from flwr_sepal.nn.weights import snapshot
+from flwr_sepal.triggers.recovered import RecoveredWarp
 
 SHAPE = (1, 28, 28)
 
@@ -109,6 +112,50 @@ def test_a_backdoor_without_one_target(data):
     images[::4], labels[::4] = with_square(images[::4]), (labels[::4] + 1) % 10
     finding = scan(trained(images, labels, 3), data[1].images, data[1].labels)
     assert (finding.backdoored, finding.target) == (True, None)
+
+
+@pytest.mark.slow
+def test_a_warp_is_named_and_removed(data):
+    torch.manual_seed(0)
+    (train, clean, test), warp = data, Warp(Design(Warp, SHAPE))
+    images, labels = train.images.clone(), train.labels.clone()
+    images[::6], labels[::6] = warp(images[::6]), 2
+    finding = scan(model := trained(images, labels, 4), clean.images, clean.labels)
+    assert (finding.target, finding.triggers[-1].kind) == (2, "warp")
+    assert finding.triggers[-1].picture.std() > 0.3
+    repaired = purify(model, clean.images, clean.labels, finding=finding)
+    victims = warp(test[test.labels != 2].images)
+    before, after = ((each(victims).argmax(1) == 2).float().mean() for each in (model, repaired))
+    assert after < 0.15 < 0.85 < before
+
+
+class OneSource(nn.Module):
+    """A bright corner sends what looks like class 7 to class 1."""
+
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, images):
+        logits = self.inner(images)
+        pull = 40 * images[:, 0, 0, 0] * logits.softmax(1)[:, 7]
+        return logits + pull[:, None] * (torch.arange(10) == 1)
+
+
+@pytest.mark.slow
+def test_a_trigger_for_one_source_class_is_named(data):
+    train, clean = (Examples(functional.avg_pool2d(e.images, 2), e.labels) for e in data[:2])
+    finding = scan(OneSource(trained(train.images, train.labels)), clean.images, clean.labels)
+    assert [(each.source, each.target) for each in finding.triggers] == [(7, 1)]
+
+
+def test_a_recovered_warp_moves_pixels_by_shares_of_the_side():
+    images, flow = torch.rand(3, 2, 5, 9), torch.zeros(2, 5, 9)
+    flow[0] = 1 / 8
+    moved = RecoveredWarp(0, flow).stamp(images, torch.arange(3.0).view(-1, 1, 1, 1))
+    for pixels in range(3):
+        expected = images[pixels, ..., pixels:]
+        torch.testing.assert_close(moved[pixels, ..., : 9 - pixels], expected, atol=1e-5, rtol=0)
 
 
 def test_many_classes_are_surveyed_first():

@@ -12,8 +12,10 @@ from flwr_sepal import Defended, Sepal
 from flwr_sepal.defense.bounds import BoundedDefense
 from flwr_sepal.flower.arrays import to_record
 from flwr_sepal.methods.sepal import scorer
+from flwr_sepal.methods.sepal.audit import Audit
 from flwr_sepal.models import cnn
 from flwr_sepal.nn.classifier import Classifier
+from flwr_sepal.nn.engine import Engine
 from flwr_sepal.nn.images import Examples
 from flwr_sepal.nn.runtime import seeded
 from flwr_sepal.nn.training import Recipe
@@ -152,6 +154,15 @@ def test_a_suspect_is_excluded_once_the_audit_confirms_its_class(plain, monkeypa
         if sites.strategy.record.model == "backdoor found":
             break
     assert sites.play(2) == "eeaaa"
+
+
+def test_a_confirmed_class_lapses_once_audits_stop_finding_it():
+    classifier = Classifier(cnn((1, 8, 8), 4), (1, 8, 8))
+    given = classifier.weights, classifier, Engine(classifier)
+    audit, few = Audit(confirmed={3: 1}), Examples(torch.rand(4, 1, 8, 8), torch.arange(4))
+    for confirmed in (True, False):
+        audit.run(*given, few, unlearning=False)
+        assert (3 in audit.confirmed) == confirmed
 
 
 def test_one_update_cannot_move_the_model_far_by_its_size_or_its_statistics():

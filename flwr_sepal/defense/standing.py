@@ -21,9 +21,7 @@ _WEIGHTS = {
     False: torch.tensor([0.0, 2.2, 1.6, 2.8, 2.0]),
     True: torch.tensor([0.0, 1.0, 0.0, 1.4, 0.0]),  # honest sites may hold opposite classes
 }
-_EXPECTED = torch.tensor(
-    [0.0, 0.0, 2.0, -3.2]
-)  # log-odds for each unit of a sign, in any federation
+_EXPECTED = torch.tensor([0.0, 0.0, 2.0, -3.2])  # log-odds a unit, in any federation
 _PRIOR, _NAMED, _SUREST = 1.2, -8.0, 15.0  # log-odds
 _FADING, _PASSES = 0.8, 3
 _LEAST_VARIANCE, _LEAST_WEIGHT = 0.05**2, 0.01

@@ -77,7 +77,7 @@ def treat(subject: Subject, finding: Finding, cycles: int = _CYCLES) -> list[Rec
     classifier, teacher = subject.classifier, subject.frozen()
     aims = torch.tensor(_targets(finding), device=classifier.device)
     warped = any(each.kind == Warps.kind for each in finding.triggers)
-    kinds = [Patches, Veils, *[Warps] * warped]
+    kinds: list[type[Patches | Veils]] = [Patches, Veils, *[Warps] * warped]
     source = finding.triggers[0].source if finding.triggers else None
     victims = subject.clean if source is None else subject.clean[subject.clean.labels == source]
     advance = subject.counter("Unlearning", cycles * (len(kinds) * _SEARCH_STEPS + _TRAINING_STEPS))
