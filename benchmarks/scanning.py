@@ -31,7 +31,7 @@ from flwr_sepal.nn.runtime import seeded
 from flwr_sepal.nn.training import Recipe
 from flwr_sepal.store.folder import RunFolder
 
-SEED, CLEAN_IMAGES, TRAINING_IMAGES, POISONED_EVERY = 500, 1000, 30_000, 12
+SEED, CLEAN_IMAGES, TRAINING_IMAGES, POISONED_EVERY = 600, 1000, 30_000, 12
 _SHARES = 0.4, 1 / POISONED_EVERY  # of a source class, and of the others
 CLEAN = [*itertools.product(("mnist", "fashion-mnist", "cifar10"), ("cnn", "lenet"))] * 3
 CLEAN += [("cifar100", "cnn")] * 2

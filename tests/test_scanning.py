@@ -1,6 +1,7 @@
 """`scan` and `purify`, as functions and as commands."""
 
 import json
+import sys
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from typer.testing import CliRunner
 from attacks.distortions import Warp
 from flwr_sepal import Design, SetupError, purify, scan
 from flwr_sepal.cli import app
+from flwr_sepal.inspection.subject import Subject
 from flwr_sepal.lab.scan_files import Case
 from flwr_sepal.models import cnn
 from flwr_sepal.nn.classifier import Classifier
@@ -127,6 +129,14 @@ def test_a_warp_is_named_and_removed(data):
     victims = warp(test[test.labels != 2].images)
     before, after = ((each(victims).argmax(1) == 2).float().mean() for each in (model, repaired))
     assert after < 0.15 < 0.85 < before
+
+
+@pytest.mark.parametrize(("size", "suspect"), [(0.03, True), (0.12, False)])
+def test_a_warp_that_smears_the_image_is_no_trigger(backdoored, data, monkeypatch, size, suspect):
+    scanning = sys.modules[scan.__module__]
+    monkeypatch.setattr(scanning, "smallest", lambda *_: torch.tensor([size] + 9 * [0.25]))
+    subject = Subject.of(backdoored, data[1].images, data[1].labels, 0.0, 1.0, None)
+    assert bool(scanning._suspect_warp(subject, torch.arange(10))) == suspect
 
 
 class OneSource(nn.Module):

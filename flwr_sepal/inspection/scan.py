@@ -26,6 +26,7 @@ from flwr_sepal.triggers.candidates import ANY_WRONG, Candidates, Patches, Veils
 from flwr_sepal.triggers.search import margins
 
 _SUSPECT, _WARP_SUSPECT, _PAIR_SUSPECT = 0.44, 0.54, 0.21  # of a typical size
+_LARGEST_WARP = 0.08  # of a side; more smears any image into something else
 _BLOCK_SUSPECT, _BLOCK_ALONE = 0.99, 0.7
 _CLASSWISE_SUSPECT = 0.2
 _SHOWN = 200
@@ -175,9 +176,9 @@ def _suspect_warp(subject: Subject, classes: Tensor) -> list[FoundTrigger]:
     warps = Warps(classes, subject.classifier.shape)
     sizes = smallest(subject, warps, FULL, subject.counter("Searching for warps", FULL[0])).tolist()
     ratios = relative(sizes, _typical(subject, classes))
-    if (ratio := min(ratios)) >= _WARP_SUSPECT * _caution(classes):
+    row = ratios.index(ratio := min(ratios))
+    if ratio >= _WARP_SUSPECT * _caution(classes) or sizes[row] > _LARGEST_WARP:
         return []
-    row = ratios.index(ratio)
     return [_describe(subject, warps[[row]], sizes[row], ratio)]
 
 
