@@ -3,7 +3,8 @@
 import logging
 import math
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import Literal
 
 import torch
 from pydantic import PositiveFloat, PositiveInt, PrivateAttr
@@ -12,14 +13,36 @@ from torch import Tensor
 from flwr_sepal.defense import Defense, Evidence, Round, Update, Verdict, Workbench
 from flwr_sepal.errors import SetupError
 from flwr_sepal.methods.suda.anomaly import anomaly_index
+from flwr_sepal.methods.suda.carry_over import (
+    against_global,
+    against_peers,
+    carry_over,
+    effects,
+    typical,
+)
 from flwr_sepal.methods.suda.masks import MaskTriggers, recover_masks
 from flwr_sepal.methods.suda.surrogate import Source, make_surrogate
-from flwr_sepal.nn.classifier import Classifier
+from flwr_sepal.nn.engine import Engine, Model
 from flwr_sepal.nn.images import Examples
-from flwr_sepal.nn.weights import weighted_mean
+from flwr_sepal.nn.weights import Weights, weighted_mean
 from flwr_sepal.options import Fraction
 
-_ACCURACY_SAMPLE = 500
+_ACCURACY_SAMPLE, _EFFECT_SAMPLE = 500, 24
+_RELATED = 0.1  # typical carry-over: about 0 to an untrained model, and 0.25 after one round
+
+
+@dataclass(frozen=True)
+class _Searched:
+    """A model with its smallest trigger for each label."""
+
+    model: Model
+    triggers: MaskTriggers
+
+    def shares(self, references: Sequence[Model], images: Examples) -> Tensor:
+        """Return each trigger's carry-over, shaped (references, labels)."""
+        shown = images.images[:_EFFECT_SAMPLE]
+        own, *others = (effects(each, self.triggers, shown) for each in (self.model, *references))
+        return carry_over(own, torch.stack(others))
 
 
 class SuDA(Defense):
@@ -35,22 +58,31 @@ class SuDA(Defense):
     """How many surrogate images there are."""
     share: bool = True
     """False sends nothing and searches on plain noise that nobody trained on (Table 3)."""
+    accuracy_filter: bool = True
+    """False leaves every model to the trigger test."""
     accuracy_drop: Fraction = 0.1
     """Reject a model whose surrogate accuracy is this far under the global model's."""
     accuracy_share: Fraction = 0.5
     """Reject a model whose surrogate accuracy is under this share of the round's best."""
     samples: PositiveInt = 128
     """b, the surrogate images drawn each round for trigger recovery."""
-    batch_size: PositiveInt = 12
+    batch_size: PositiveInt = 6
     """How many of those one recovery step uses."""
     steps: PositiveInt = 30
     """The most recovery steps for one model."""
     patience: PositiveInt = 10
     """Stop a label after this many steps without a smaller trigger."""
+    goal: Fraction = 0.75
+    """The share of images that a trigger must send to its label. The paper's is 0.98."""
+    test: Literal["carry-over", "size"] = "carry-over"
+    """What marks a trigger: that it does not act on the global model, or the paper's small size."""
+    novelty: PositiveFloat = 0.55
+    """Under `carry-over`, reject a model if one trigger's falls this far short of the median."""
     threshold: PositiveFloat = 3.0
-    """Reject a model whose smallest trigger has a larger anomaly index."""
+    """Under `size`, reject a model whose smallest trigger has a larger anomaly index."""
 
-    rebuilt = ("_data",)
+    rebuilt = ("_data", "_engine")
+    _engine: Engine = PrivateAttr()
     _data: Examples = PrivateAttr()
     _warm: MaskTriggers = PrivateAttr()
 
@@ -66,7 +98,7 @@ class SuDA(Defense):
             )
         if self.surrogate_size < classes:
             raise SetupError(f"SuDA's surrogate-size must be at least the {classes} classes")
-        bench.classifier.require_gradients()
+        self._engine = Engine(bench.classifier)
         if self.share:
             self._data = make_surrogate(shape, classes, self.surrogate_size, self.source)
         else:
@@ -78,12 +110,13 @@ class SuDA(Defense):
         return self._data if self.share else None
 
     def judge(self, round: Round) -> list[Verdict]:
-        verdicts = self._filter_by_accuracy(round) if self.share else super().judge(round)
+        filtered = self.share and self.accuracy_filter
+        verdicts = self._filter_by_accuracy(round) if filtered else super().judge(round)
         passed = [index for index, verdict in enumerate(verdicts) if verdict.accepted]
         if passed:
-            classifier = round.bench.classifier
-            images = self._data.sample(self.samples).to(classifier.device)
-            tested = self._test(classifier, [round.updates[index] for index in passed], images)
+            images = self._data.sample(self.samples).to(round.bench.classifier.device)
+            start = self._engine.model(round.model)
+            tested = self._test(start, [round.updates[index] for index in passed], images)
             for index, verdict in zip(passed, tested, strict=True):
                 evidence = {**verdicts[index].evidence, **verdict.evidence}
                 verdicts[index] = replace(verdict, evidence=evidence)
@@ -112,55 +145,87 @@ class SuDA(Defense):
             for accuracy in accuracies
         ]
 
-    def _test(
-        self, classifier: Classifier, updates: Sequence[Update], images: Examples
-    ) -> list[Verdict]:
+    def _test(self, start: Model, updates: Sequence[Update], images: Examples) -> list[Verdict]:
         """Search every label of every model, and keep each label's smallest as the next start."""
-        found = [self._recover(classifier.load(u.weights), images, self._warm) for u in updates]
-        self._warm = MaskTriggers.smallest(found)
-        return [self._decide(each.sizes, each[[int(each.sizes.argmin())]]) for each in found]
+        found = [self._search(update.weights, images, self._warm) for update in updates]
+        self._warm = MaskTriggers.smallest([each.triggers for each in found])
+        return self._decide(start, found, images)
 
-    def _recover(
-        self, classifier: Classifier, images: Examples, start: MaskTriggers
-    ) -> MaskTriggers:
-        return recover_masks(
-            classifier,
+    def _search(self, weights: Weights, images: Examples, start: MaskTriggers) -> _Searched:
+        model = self._engine.model(weights)
+        triggers = recover_masks(
+            model,
             images,
             start,
             steps=self.steps,
             batch_size=self.batch_size,
+            goal=self.goal,
             patience=self.patience,
         )
+        return _Searched(model, triggers)
 
-    def _decide(self, sizes: Tensor, suspect: MaskTriggers) -> Verdict:
-        """Test one label's trigger against the sizes of all the others."""
-        label = int(suspect.labels)
-        listed = sizes.index_put((suspect.labels,), suspect.sizes).tolist()
-        index = anomaly_index(listed, label)
-        evidence: Evidence = {"trigger-sizes": listed, "threshold": self.threshold}
+    def _decide(self, start: Model, found: Sequence[_Searched], images: Examples) -> list[Verdict]:
+        """Compare with the global model; while that is untrained, with the round's other models."""
+        if self.test == "size":
+            return [self._by_size(each.triggers) for each in found]
+        shares = torch.cat([each.shares([start], images) for each in found])
+        if _trained(shares):
+            scores = list(against_global(shares))
+        elif len(found) > 1:
+            scores = [
+                against_peers(each.shares([o.model for o in found if o is not each], images))
+                for each in found
+            ]
+        else:
+            return [self._by_size(found[0].triggers)]
+        return [self._by_novelty(e.triggers, s) for e, s in zip(found, scores, strict=True)]
+
+    def _by_size(self, triggers: MaskTriggers) -> Verdict:
+        label = int(triggers.sizes.argmin())
+        index = anomaly_index(triggers.sizes.tolist(), label)
         if math.isnan(index):
             return Verdict(False, "undecided: trigger sizes are equal or not numbers")
-        if index <= self.threshold:
-            return Verdict(score=index, evidence=evidence)
-        picture = (suspect.masks * suspect.patterns)[0].cpu()
-        reason = f"abnormally small trigger for class {label}"
-        return Verdict(False, reason, index, label, picture, evidence=evidence)
+        return _verdict(triggers, label, index, self.threshold, "abnormally small", {})
+
+    def _by_novelty(self, triggers: MaskTriggers, scores: Tensor) -> Verdict:
+        if scores.isnan().all():
+            return Verdict(False, "undecided: no trigger acts on any other model")
+        scores = scores.nan_to_num(0)
+        label, evidence = int(scores.argmax()), {"novelties": scores.tolist()}
+        return _verdict(triggers, label, float(scores[label]), self.novelty, "new", evidence)
+
+
+def _trained(shares: Tensor) -> bool:
+    """Tell whether the global model has learned enough for any model's triggers to act on it."""
+    return bool(typical(shares).max() >= _RELATED)
+
+
+def _verdict(
+    triggers: MaskTriggers, label: int, score: float, bar: float, fault: str, evidence: Evidence
+) -> Verdict:
+    evidence = {"trigger-sizes": triggers.sizes.tolist(), "threshold": bar, **evidence}
+    if score <= bar:
+        return Verdict(score=score, evidence=evidence)
+    picture = (triggers.masks * triggers.patterns)[label].cpu()
+    reason = f"{fault} trigger for class {label}"
+    return Verdict(False, reason, score, label, picture, evidence=evidence)
 
 
 class SuDAEfficient(SuDA):
     """SuDA that searches the average of the models, and single ones only for a suspect label."""
 
-    def _test(
-        self, classifier: Classifier, updates: Sequence[Update], images: Examples
-    ) -> list[Verdict]:
+    def _test(self, start: Model, updates: Sequence[Update], images: Examples) -> list[Verdict]:
         mean = weighted_mean([u.weights for u in updates], [u.examples for u in updates])
-        self._warm = self._recover(classifier.load(mean), images, self._warm)
-        sizes = self._warm.sizes
-        suspect = self._warm[[int(sizes.argmin())]]
-        overall = self._decide(sizes, suspect)
-        if overall.target is None:
+        average = self._search(mean, images, self._warm)
+        if self.test == "carry-over" and not _trained(average.shares([start], images)):
+            return super()._test(start, updates, images)
+        self._warm = average.triggers
+        (overall,) = self._decide(start, [average], images)
+        if (label := overall.target) is None:
             return [overall] * len(updates)
-        return [
-            self._decide(sizes, self._recover(classifier.load(update.weights), images, suspect))
-            for update in updates
-        ]
+        before, suspect, after = map(
+            average.triggers.__getitem__, (slice(label), [label], slice(label + 1, None))
+        )
+        found = [self._search(update.weights, images, suspect) for update in updates]
+        whole = [replace(e, triggers=MaskTriggers.join([before, e.triggers, after])) for e in found]
+        return self._decide(start, whole, images)

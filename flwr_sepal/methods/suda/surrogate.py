@@ -18,7 +18,7 @@ _BRIGHTNESS, _CONTRAST = 0.25, 0.35
 def _stylegan(shape: Shape, counts: list[int]) -> Iterator[Tensor]:
     generator = StyleGAN2(shape[0], min(max(shape[1:]), _LARGEST_SIDE))
     for count in counts:
-        yield generator(0.5 * torch.randn(STYLE_SIZE) + 0.3 * torch.randn(count, STYLE_SIZE))
+        yield generator(0.5 * torch.randn(STYLE_SIZE) + 0.1 * torch.randn(count, STYLE_SIZE))
 
 
 def _small_cnn(shape: Shape, counts: list[int]) -> Iterator[Tensor]:
