@@ -32,6 +32,9 @@ _CURVES = {
 }
 _LABELLED_NODES, _COLOURS, _MARKED_ROUNDS, _NUMBERED_CELLS = 60, 10, 40, 1000
 
+_SCORE_NAMES = {"novelties": "Novelty", "trigger-sizes": "Anomaly index"}
+"""SuDA's score, by the evidence that comes with it."""
+
 
 def _key(colour: str, marker: str) -> Line2D:
     """A mark for a legend, which stays legible however small those in the plot are."""
@@ -109,8 +112,9 @@ def scores(story: Story, node: int | None = None, measure: str = "score") -> Cha
     if limits and measure == "score":
         style = {"color": "black", "lw": 1, "ls": "--", "marker": "_" * (len(limits) == 1)}
         (marks["threshold"],) = axes.plot(list(limits), list(limits.values()), **style)
-    sized = any("trigger-sizes" in verdict["evidence"] for verdict, _ in own)
-    axes.set_title(title := f"{'Anomaly index' if sized else measure.capitalize()} of each update")
+    evidence = {key for verdict, _ in own for key in verdict["evidence"]}
+    named = (name for key, name in _SCORE_NAMES.items() if key in evidence)
+    axes.set_title(title := f"{next(named, measure.capitalize())} of each update")
     whole_numbers(axes)
     legend(figure, marks, 2)
     return Chart(figure, f"{title}, by round. The table by round has the values.")
@@ -118,7 +122,7 @@ def scores(story: Story, node: int | None = None, measure: str = "score") -> Cha
 
 @styled
 def trigger_sizes(story: Story) -> Chart | None:
-    """Plot what SuDA's anomaly indices come from."""
+    """Plot the sizes of the triggers that SuDA recovered."""
     sized = [verdict for verdict in story.verdicts if "trigger-sizes" in verdict["evidence"]]
     if not sized:
         return None

@@ -1,21 +1,27 @@
 """FLSAD: purify the aggregate by self-attention distillation on recovered triggers."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Sequence
+from functools import partial
+from typing import Annotated
 
 import torch
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, PrivateAttr
+from torch import Tensor
 
-from flwr_sepal.defense import Defense, Removed, Repair, Round, Workbench
+from flwr_sepal.defense import Defense, Evidence, Removed, Repair, Round, Workbench
 from flwr_sepal.errors import gathered
 from flwr_sepal.methods.flsad.attention import stage_outputs
 from flwr_sepal.methods.flsad.distillation import unlearn
 from flwr_sepal.methods.flsad.generators import TriggerGenerators
+from flwr_sepal.methods.flsad.samples import TriggerSamples
+from flwr_sepal.nn.classifier import Classifier
+from flwr_sepal.nn.engine import Engine
 from flwr_sepal.nn.images import Examples, on_grey
 from flwr_sepal.nn.weights import Weights, snapshot
 from flwr_sepal.options import Fraction
 
-_RECOVERY_BATCH = 12
+_FADING = 1.01  # a label's lowest ratio grows by this each round
+_LABELS_A_SURVEY = 32  # more are surveyed in turn, which bounds memory
 
 
 class FLSAD(Defense):
@@ -31,43 +37,41 @@ class FLSAD(Defense):
     """Recover triggers. False is the paper's NO-RT ablation."""
     attention_weight: NonNegativeFloat = 0.5
     """Lambda, the weight of self-attention distillation. 0 is the paper's NO-SA ablation."""
+    pull_weight: NonNegativeFloat = 0.7
+    """The weight of the logits by which a trigger raises a suspect label. The paper's is 0."""
     thresholds: tuple[Fraction, ...] = Field((0.5, 0.8, 0.9), min_length=1)
     """The staircase: one sub-model for each probability of the target label."""
     entropy_weight: NonNegativeFloat = 0.1
     """Alpha, the weight of the mutual-information term."""
+    grains: tuple[PositiveInt, ...] = Field((1, 7), min_length=1)
+    """A staircase is trained at each of these fractions of the resolution."""
     size_weight: PositiveFloat = 0.04
-    """The price of one pixel of mask, which keeps recovered triggers small."""
-    survey_steps: PositiveInt = 6
+    """The price of one pixel of mask at grain 1, which keeps recovered triggers small."""
+    survey_steps: PositiveInt = 20
     """Generator steps for every label, each round."""
-    suspects: PositiveInt = 2
-    """How many labels, those that have been cheapest to force, get more steps and are unlearned."""
-    cycles: PositiveInt = 8
+    suspects: PositiveInt = 3
+    """How many labels, those that have been cheapest to force, are recovered and unlearned."""
+    cycles: PositiveInt = 1
     """How often a round alternates between recovery and distillation."""
-    recovery_steps: PositiveInt = 5
+    recovery_steps: PositiveInt = 25
     """Generator steps for each suspect in a cycle."""
-    distillation_steps: PositiveInt = 12
+    distillation_steps: PositiveInt = 100
     """Training steps in a cycle."""
     learning_rate: PositiveFloat = 0.015
     """Of the distillation."""
-    stamped_share: Fraction = 0.4
-    """The part of each distillation batch that carries a recovered trigger."""
+    amplification: Annotated[float, Field(ge=1)] = 3.0
+    """Recovered masks are stamped at up to this many times their strength. The paper's is 1."""
+    stamped_share: Fraction = 0.5
+    """The part of each distillation batch that is shown again with a recovered trigger."""
 
-    rebuilt = ("_clean", "_generators")
+    rebuilt = ("_clean", "_engine")
     _clean: Examples = PrivateAttr()
-    _generators: list[TriggerGenerators] = PrivateAttr()
-    _costs: dict[int, float] = PrivateAttr(default_factory=dict)
+    _engine: Engine = PrivateAttr()
+    _lowest: dict[int, float] = PrivateAttr(default_factory=dict)
 
     @property
     def needs_updates(self) -> bool:
         return False
-
-    def state(self) -> dict[str, Any]:
-        return super().state() | {"generators": [each.state_dict() for each in self._generators]}
-
-    def restore(self, state: Mapping[str, Any]) -> None:
-        super().restore(state)
-        for generator, saved in zip(self._generators, state["generators"], strict=True):
-            generator.load_state_dict(saved)
 
     def prepare(self, bench: Workbench) -> None:
         classifier = bench.classifier
@@ -87,40 +91,77 @@ class FLSAD(Defense):
             with problems.catch():
                 classifier.require_gradients()
             self._clean = bench.require_clean_data("FLSAD")
-        self._generators = [
-            TriggerGenerators(
-                label, classifier.shape, self.thresholds, self.entropy_weight, self.size_weight
-            ).to(classifier.device)
-            for label in range(classifier.classes if self.recovery else 0)
-        ]
+        self._engine = Engine(classifier)
 
     def purify(self, round: Round, aggregate: Weights) -> Repair:
         if round.number % self.every:
             return Repair(aggregate)
         classifier = round.bench.classifier.load(aggregate)
-        for generator in self._generators:
-            cost = generator.fit(classifier, self._clean, self.survey_steps, _RECOVERY_BATCH)
-            self._costs[generator.label] = (self._costs.get(generator.label, cost) + cost) / 2
-        suspects = sorted(self._generators, key=lambda g: self._costs[g.label])[: self.suspects]
+        costs = self._survey(classifier) if self.recovery else []
+        suspects = self._choose(costs) if costs else []
+        found = {label: TriggerSamples.none(classifier) for label in suspects}
         for _ in range(self.cycles):
-            for generator in suspects:
-                generator.fit(classifier, self._clean, self.recovery_steps, _RECOVERY_BATCH)
+            for grain in self.grains if suspects else ():
+                generators, _ = self._recover(classifier, suspects, self.thresholds, grain)
+                for label, samples in generators.samples().items():
+                    found[label] += samples
             unlearn(
                 classifier,
                 self._clean,
-                [generator.apply_to for generator in suspects],
+                {
+                    label: partial(each.apply_to, strongest=self.amplification)
+                    for label, each in found.items()
+                },
                 steps=self.distillation_steps,
-                batch_size=64,
+                batch_size=48,
                 learning_rate=self.learning_rate,
                 stamped_share=self.stamped_share,
                 attention_weight=self.attention_weight,
+                pull_weight=self.pull_weight,
             )
-        evidence = {
-            "trigger-costs": list(self._costs.values()),
-            "suspects": [generator.label for generator in suspects],
-        }
         removed = [
-            Removed(g.label, on_grey(g.apply_to, classifier.shape, classifier.device), g.apply_to)
-            for g in suspects
+            Removed(label, on_grey(each.first, classifier.shape, classifier.device), each.apply_to)
+            for label, each in found.items()
         ]
-        return Repair(snapshot(classifier.model), evidence, removed)  # type: ignore[arg-type]
+        evidence: Evidence = {"trigger-costs": costs, "suspects": suspects}
+        return Repair(snapshot(classifier.model), evidence, removed)
+
+    def _choose(self, costs: Sequence[float]) -> list[int]:
+        """Return the cheapest label, and those that have lately undercut all others the most.
+
+        Unlearning makes a label costly to force, and so hides a backdoor that is taught again.
+        """
+        cheapest, second = sorted(range(len(costs)), key=costs.__getitem__)[:2]
+        self._lowest = {label: _FADING * ratio for label, ratio in self._lowest.items()}
+        for label, cost in enumerate(costs):
+            ratio = cost / costs[second if label == cheapest else cheapest]
+            self._lowest[label] = min(ratio, self._lowest.get(label, ratio))
+        ranked = sorted(self._lowest, key=self._lowest.__getitem__)
+        return list(dict.fromkeys([cheapest, *ranked]))[: self.suspects]
+
+    def _survey(self, classifier: Classifier) -> list[float]:
+        """Return each label's cost on the top stair: the geometric mean over the grains."""
+        groups = torch.arange(classifier.classes).split(_LABELS_A_SURVEY)
+        top, steps = [max(self.thresholds)], self.survey_steps
+        costs = [
+            torch.cat([self._recover(classifier, g.tolist(), top, grain, steps)[1] for g in groups])
+            for grain in self.grains
+        ]
+        return torch.stack(costs).log().mean(0).exp().tolist()
+
+    def _recover(
+        self,
+        classifier: Classifier,
+        labels: Sequence[int],
+        thresholds: Sequence[float],
+        grain: int,
+        steps: int = 0,
+    ) -> tuple[TriggerGenerators, Tensor]:
+        """Train new generators. Those of an earlier model would keep to what it was taught to
+        ignore, and miss what the nodes have taught since."""
+        price = self.size_weight / grain**1.5
+        generators = TriggerGenerators(
+            labels, classifier.shape, thresholds, grain, self.entropy_weight, price
+        ).to(classifier.device)
+        model = self._engine.model(classifier.weights)
+        return generators, generators.fit(model, self._clean, steps or self.recovery_steps)

@@ -4,20 +4,21 @@ The loss follows MESA (Qiao, Yang and Li, 2019), which FLSAD's prose describes. 
 trigger's size and stamps it anywhere; here each generator also learns where to draw, as a mask.
 """
 
-import copy
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from flwr_sepal.methods.flsad.samples import TriggerSamples
+from flwr_sepal.nn.engine import Model
 from flwr_sepal.nn.images import Examples, Shape, stamp
 
 _NOISE = 16
 _WIDTH = 32
 _BIAS_RATE, _WEIGHT_RATE = 0.5, 0.005
+_BATCH, _SAMPLES = 8, 8
 
 
 def staircase_loss(confidence: Tensor, thresholds: Tensor) -> Tensor:
@@ -47,65 +48,63 @@ class _Stacked(nn.Module):
 
 
 class TriggerGenerators(nn.Module):
-    """The staircase of one label: a generator and its critic for each threshold.
+    """The staircases of some labels: a generator and its critic for each label and threshold.
 
     Parameters
     ----------
     thresholds : sequence of float
         The probability of the label that each sub-model's triggers must reach.
+    grain : int
+        Triggers are drawn at this fraction of the resolution, and then enlarged.
     entropy_weight : float
         Alpha, the weight of the mutual information between noise and trigger.
     size_weight : float
         The price of one pixel of mask.
     """
 
+    labels: Tensor
     thresholds: Tensor
 
     def __init__(
         self,
-        label: int,
+        labels: Sequence[int],
         shape: Shape,
         thresholds: Sequence[float],
+        grain: int,
         entropy_weight: float,
         size_weight: float,
     ) -> None:
         super().__init__()
-        self.label, self.shape = label, shape
+        self.sides, self.stairs = shape[1:], len(thresholds)
+        self.drawn = (shape[0], *(math.ceil(side / grain) for side in self.sides))
         self.entropy_weight, self.size_weight = entropy_weight, size_weight
-        count, pixels = len(thresholds), shape[0] * shape[1] * shape[2]
-        self.register_buffer("thresholds", torch.tensor(thresholds))
-        self.mask_logits = nn.Parameter(torch.full((count, 1, 1, *shape[1:]), -2.0))
-        self.pattern_logits = nn.Parameter(torch.randn(count, 1, *shape))
+        count, pixels = len(labels) * self.stairs, math.prod(self.drawn)
+        self.register_buffer("labels", torch.tensor(labels).repeat_interleave(self.stairs))
+        self.register_buffer("thresholds", torch.tensor(thresholds).repeat(len(labels)))
+        self.mask_logits = nn.Parameter(torch.full((count, 1, 1, *self.drawn[1:]), -2.0))
+        self.pattern_logits = nn.Parameter(torch.zeros(count, 1, *self.drawn))
         self.generator = nn.Sequential(
             _Stacked(count, _NOISE, _WIDTH), nn.LeakyReLU(0.2), _Stacked(count, _WIDTH, pixels)
         )
         self.critic = nn.Sequential(
             _Stacked(count, _NOISE + pixels, _WIDTH), nn.LeakyReLU(0.2), _Stacked(count, _WIDTH, 1)
         )
-        networks = [*self.generator.parameters(), *self.critic.parameters()]
-        self._optimizer = torch.optim.Adam(networks, _WEIGHT_RATE, betas=(0.5, 0.9), fused=True)
-        self._optimizer.add_param_group(
-            {"params": [self.mask_logits, self.pattern_logits], "lr": _BIAS_RATE}
-        )
 
-    def get_extra_state(self) -> dict[str, Any]:
-        return copy.deepcopy(self._optimizer.state_dict())
-
-    def set_extra_state(self, state: dict[str, Any]) -> None:
-        self._optimizer.load_state_dict(state)
-
-    @property
-    def masks(self) -> Tensor:
-        return self.mask_logits.sigmoid()
+    def _enlarged(self, logits: Tensor) -> Tensor:
+        if logits.shape[3:] != self.sides:
+            flat = functional.interpolate(logits.flatten(0, 1), self.sides, mode="bilinear")
+            logits = flat.unflatten(0, logits.shape[:2])
+        return logits.sigmoid()
 
     def _noise(self, count: int) -> Tensor:
-        return torch.rand(len(self.thresholds), count, _NOISE, device=self.thresholds.device)
+        return torch.rand(len(self.labels), count, _NOISE, device=self.labels.device)
 
-    def _patterns(self, noise: Tensor) -> Tensor:
-        variation: Tensor = self.generator(2 * noise - 1).unflatten(2, self.shape)
-        return (self.pattern_logits + variation).sigmoid()
+    def _draw(self, noise: Tensor) -> Tensor:
+        variation: Tensor = self.generator(2 * noise - 1).unflatten(2, self.drawn)
+        return self.pattern_logits + variation
 
-    def _information(self, noise: Tensor, triggers: Tensor) -> Tensor:
+    def _information(self, noise: Tensor, drawn: Tensor) -> Tensor:
+        triggers = self.mask_logits.detach().sigmoid() * drawn.sigmoid()
         joint, marginal = (
             self.critic(torch.cat([2 * z - 1, triggers.flatten(2)], 2)).squeeze(2)
             for z in (noise, self._noise(noise.shape[1]))
@@ -113,40 +112,48 @@ class TriggerGenerators(nn.Module):
         # On a batch of n, an estimate above log n is only noise.
         return mutual_information(joint, marginal).clamp_max(math.log(noise.shape[1]))
 
-    def fit(
-        self, model: Callable[[Tensor], Tensor], clean: Examples, steps: int, batch_size: int
-    ) -> float:
-        """Train against a frozen model, continuing from where the last call stopped.
+    def fit(self, model: Model, clean: Examples, steps: int) -> Tensor:
+        """Train against a frozen model, on each label's batches of the other labels' images.
 
-        Returns what the label costs to force: the staircase loss plus the masks' price, over the
-        second half of the steps. A backdoor's label is cheap.
+        Returns what each label costs to force: the staircase loss plus the masks' price, over the
+        last third of the steps. A backdoor's label is cheap.
         """
+        networks = [*self.generator.parameters(), *self.critic.parameters()]
+        optimizer = torch.optim.Adam(networks, _WEIGHT_RATE, betas=(0.5, 0.9), fused=True)
+        biases = [self.mask_logits, self.pattern_logits]
+        optimizer.add_param_group({"params": biases, "lr": _BIAS_RATE})
         costs = []
-        others = clean[clean.labels != self.label]
-        for _ in range(steps if len(others) else 0):
-            images = others.sample(batch_size).images
-            noise = self._noise(len(images))
-            masks, patterns = self.masks, self._patterns(noise)
-            stamped = stamp(images, masks, patterns + 0.1 * torch.randn_like(patterns))
-            logits = model(stamped.flatten(0, 1)).unflatten(0, stamped.shape[:2])
+        for _ in range(steps):
+            images = clean.images[_others(clean.labels, self.labels)]
+            noise = self._noise(_BATCH)
+            drawn = self._draw(noise)
+            masks, patterns = self._enlarged(self.mask_logits), self._enlarged(drawn)
+            logits = model(stamp(images, masks, patterns).flatten(0, 1))
+            wanted = self.labels.repeat_interleave(_BATCH)
             # In logarithms the staircase keeps its steps, and a slope where the label is unlikely.
-            confidence = functional.log_softmax(logits, 2)[..., self.label]
-            cost = staircase_loss(confidence, self.thresholds.log())
+            confidence = -functional.cross_entropy(logits, wanted, reduction="none")
+            cost = staircase_loss(confidence.view(-1, _BATCH), self.thresholds.log())
             cost = cost + self.size_weight * masks.flatten(1).sum(1)
-            information = self._information(noise, masks.detach() * patterns)
-            self._optimizer.zero_grad()
-            (cost - self.entropy_weight * information).sum().backward()
-            self._optimizer.step()
-            costs.append(cost.detach().mean())
-            with torch.no_grad():  # a saturated sigmoid could not follow next round's model
-                self.mask_logits.clamp_(-5, 3)
-                self.pattern_logits.clamp_(-3, 3)
-        return float(torch.stack(costs[steps // 2 :]).mean()) if costs else math.inf
+            optimizer.zero_grad()
+            (cost - self.entropy_weight * self._information(noise, drawn)).sum().backward()
+            optimizer.step()
+            costs.append(cost.detach().view(-1, self.stairs).mean(1))
+        return torch.stack(costs[2 * steps // 3 :]).mean(0)
 
     @torch.no_grad()
-    def apply_to(self, images: Tensor) -> Tensor:
-        """Stamp each image with a fresh trigger from a sub-model picked at random."""
-        rows = torch.arange(len(images), device=images.device)
-        picked = torch.randint_like(rows, len(self.thresholds))
-        patterns = self._patterns(self._noise(len(images)))[picked, rows]
-        return stamp(images, self.masks[picked, 0], patterns)
+    def samples(self) -> dict[int, TriggerSamples]:
+        """Draw some triggers from each label's sub-models."""
+        masks = self._enlarged(self.mask_logits).expand(-1, _SAMPLES, -1, -1, -1)
+        patterns = self._enlarged(self._draw(self._noise(_SAMPLES)))
+        return {
+            label: TriggerSamples(
+                *(each[self.labels == label].flatten(0, 1) for each in (masks, patterns))
+            )
+            for label in self.labels.unique().tolist()
+        }
+
+
+def _others(labels: Tensor, targets: Tensor) -> Tensor:
+    """Pick, for each target, a batch of places whose label is another, if there are any."""
+    chances = (labels != targets[:, None]) + 1e-9
+    return chances.multinomial(_BATCH, replacement=True)

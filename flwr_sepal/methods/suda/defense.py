@@ -77,7 +77,7 @@ class SuDA(Defense):
     test: Literal["carry-over", "size"] = "carry-over"
     """What marks a trigger: that it does not act on the global model, or the paper's small size."""
     novelty: PositiveFloat = 0.55
-    """Under `carry-over`, reject a model if one trigger's falls this far short of the median."""
+    """Under `carry-over`, reject a model if a label's falls this far short of the usual."""
     threshold: PositiveFloat = 3.0
     """Under `size`, reject a model whose smallest trigger has a larger anomaly index."""
 
@@ -223,9 +223,7 @@ class SuDAEfficient(SuDA):
         (overall,) = self._decide(start, [average], images)
         if (label := overall.target) is None:
             return [overall] * len(updates)
-        before, suspect, after = map(
-            average.triggers.__getitem__, (slice(label), [label], slice(label + 1, None))
-        )
+        before, suspect, after = self._warm[:label], self._warm[[label]], self._warm[label + 1 :]
         found = [self._search(update.weights, images, suspect) for update in updates]
         whole = [replace(e, triggers=MaskTriggers.join([before, e.triggers, after])) for e in found]
         return self._decide(start, whole, images)

@@ -33,5 +33,5 @@ grid:
     normclip: {defense: normclip, defense-options: {clip-norm: 200}}
     flame: {defense: flame}
     fltrust: {defense: fltrust, defense-options: {learning-rate: 0.01}}
-    suda: {defense: suda, defense-options: &search {batch-size: 128, steps: 200, patience: 20}}
+    suda: {defense: suda, defense-options: &search {batch-size: 128, steps: 200, patience: 20, goal: 0.98, test: size}}
     suda-efficient: {defense: suda-efficient, defense-options: *search}
