@@ -55,6 +55,8 @@ TABLES: dict[str, Callable[[], str]] = {
     "runtime": sweep_tables.runtime,
     "gauntlet": lambda: sweep_tables.against_reference("gauntlet-seeds"),
     "rivals": lambda: sweep_tables.rivals("flsad"),
+    "papers": lambda: sweep_tables.whole("papers"),
+    "converged": lambda: sweep_tables.whole("converged"),
     "baselines-clean": lambda: sweep_tables.whole("baselines-clean"),
     "flsad-ablation": lambda: sweep_tables.whole("flsad-ablation-small"),
     "scan-outside": lambda: tables.repairs("outside"),

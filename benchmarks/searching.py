@@ -24,6 +24,7 @@ SHORT = {"rounds": 8, "attack": "none", "progress-size": 100}
 """Without attackers nobody is convicted, so every update stays to be examined."""
 
 _WARM_ROUNDS = 5
+_PAPERS_TEST = {"defense-options": {"test": "size"}}  # the one that the plain loop applies
 
 
 def play(scratch: Path, settings: Mapping[str, Any]) -> RunFolder:
@@ -59,7 +60,7 @@ def search(scratch: Path, base: Row = STANDARD, steps: int = cleanse.STEPS) -> d
         return judge(defense, round)
 
     with mock.patch.object(SuDA, "judge", noted):
-        suda = play(scratch, short | {"defense": "suda"}).rounds()
+        suda = play(scratch, short | {"defense": "suda", **_PAPERS_TEST}).rounds()
     sepal = play(scratch, short | {"defense": "sepal", "attack": "none"}).rounds()
     ((defense, round),) = last
     classifier, data = round.bench.classifier, defense.surrogate()

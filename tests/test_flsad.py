@@ -10,12 +10,13 @@ from torch import nn
 from flwr_sepal import FLSAD, Defended, SetupError
 from flwr_sepal.defense import Round, Workbench
 from flwr_sepal.methods.flsad.attention import attention_loss, attention_map, stage_outputs
-from flwr_sepal.methods.flsad.distillation import distillation_loss
+from flwr_sepal.methods.flsad.distillation import distillation_loss, pull
 from flwr_sepal.methods.flsad.generators import (
     TriggerGenerators,
     mutual_information,
     staircase_loss,
 )
+from flwr_sepal.methods.flsad.samples import TriggerSamples
 from flwr_sepal.models import MODELS, cnn
 from flwr_sepal.nn.classifier import Classifier
 from flwr_sepal.nn.images import Examples
@@ -38,12 +39,12 @@ def test_mutual_information_by_hand():
 def test_the_entropy_term_spreads_the_triggers():
     def variety(weight):
         torch.manual_seed(1)
-        generators = TriggerGenerators(0, (1, 4, 4), [0.9], weight, size_weight=0.0)
+        generators = TriggerGenerators([0], (1, 4, 4), [0.9], 1, weight, size_weight=0.0)
         clean = Examples(torch.zeros(32, 1, 4, 4), torch.ones(32))
         generators.fit(
-            lambda x: torch.stack([x.sum((1, 2, 3)), 5 + 0 * x[:, 0, 0, 0]], 1), clean, 300, 32
+            lambda x: torch.stack([x.sum((1, 2, 3)), 5 + 0 * x[:, 0, 0, 0]], 1), clean, 300
         )
-        return generators.apply_to(clean.images).std(0).mean()
+        return generators.samples().apply_to(clean.images).std(0).mean()
 
     assert variety(0.1) > 1.5 * variety(0.0)
 
@@ -69,7 +70,7 @@ def test_attention_alone_teaches_deep_layers_and_not_the_teacher():
 def test_the_whole_loss_is_cross_entropy_plus_lambda_attention():
     classifier = Classifier(cnn((1, 8, 8), 3), (1, 8, 8))
     batch = torch.rand(4, 1, 8, 8), torch.tensor([0, 1, 2, 0])
-    plain, once, thrice = (distillation_loss(classifier, *batch, w).item() for w in (0, 1, 3))
+    plain, once, thrice = (distillation_loss(classifier, *batch, w)[0].item() for w in (0, 1, 3))
     assert plain == pytest.approx(
         nn.functional.cross_entropy(classifier(batch[0]), batch[1]).item()
     )
@@ -87,6 +88,45 @@ def test_stages_are_found_without_naming_layers(name, sides):
     assert [size[0] for size in stages] == sides
 
 
+def test_pull_by_hand():
+    # Centred, the first image's logits move by (2, -1, -1), and the second's by (-2, 1, 1).
+    stamped, bare = torch.tensor([[3.0, 0, 0], [0, 3, 3]]), torch.zeros(2, 3, requires_grad=True)
+    value = pull(bare, stamped, torch.tensor([0, 0]))
+    assert value.item() == pytest.approx(1)
+    value.backward()
+    assert bare.grad[0, 0] < 0  # or the class would be pressed down on every image
+
+
+def test_triggers_are_drawn_stronger_and_keep_their_labels():
+    masks = torch.tensor([0.1, 0.5]).view(2, 1, 1, 1)
+    drawn = TriggerSamples(torch.tensor([4, 7]), masks, masks).draw(200, strongest=3)
+    faint, strong = (drawn.leading_to([label]).masks for label in (4, 7))
+    assert 0.1 <= faint.min() < 0.25 < faint.max() <= 0.3
+    assert (strong.min() >= 0.5, strong.max()) == (True, 1)
+
+
+def test_a_label_that_was_far_cheaper_stays_a_suspect_beside_the_cheapest():
+    defense = FLSAD(suspects=2)
+    assert defense._choose([4, 2, 4, 5])[0] == 1
+    for _ in range(10):
+        assert defense._choose([4, 9, 4.2, 3.9]) == [3, 1]
+
+
+def test_the_state_of_release_0_1_is_taken_back():
+    defense = FLSAD()
+    defense.restore({"_costs": {0: 1.0}, "generators": [{}]})
+    assert defense.state() == FLSAD().state()
+
+
+def test_the_shallow_teacher_attends_to_the_trigger_too(fashion):
+    """This is why self-attention cannot remove a visible trigger."""
+    model, images = cnn((1, 28, 28), 10).eval(), fashion.test[:64].to("cpu").images
+    with stage_outputs(model) as stages:
+        model(torch.cat([images, with_square(images)]))
+    bare, stamped = attention_map(stages[14, 14])[..., :2, :2].chunk(2)
+    assert stamped.sum() > 10 * bare.sum()
+
+
 def test_recovery_removes_a_backdoor_that_fine_tuning_leaves(fashion):
     model, test = backdoored_cnn(fashion.train[:3000], target=7), fashion.test[:500].to("cpu")
     bench = Workbench(Classifier(model, (1, 28, 28)), fashion.train[-600:].to("cpu"))
@@ -98,7 +138,7 @@ def test_recovery_removes_a_backdoor_that_fine_tuning_leaves(fashion):
         success = (bench.classifier.load(repair.weights).predict(victims) == 7).float().mean()
         return success, bench.classifier.accuracy(test), repair.evidence["suspects"]
 
-    success, accuracy, suspects = purified(FLSAD(survey_steps=20))
+    success, accuracy, suspects = purified(FLSAD())
     assert suspects[0] == 7
     assert success < 0.1
     assert accuracy > 0.7
@@ -153,13 +193,12 @@ def test_a_multi_label_model_is_refused():
         defended(Net(OUTPUTS["sigmoids"]))
 
 
-@pytest.mark.parametrize("batch", [1, 4])
-def test_recovery_takes_no_batched_outer_product(batch):
+def test_recovery_takes_no_batched_outer_product():
     """On CUDA, torch would compile a kernel for it, and so need a C compiler."""
-    generators = TriggerGenerators(0, (1, 2, 2), (0.5, 0.9), 0.1, 0.04)
+    generators = TriggerGenerators([0], (1, 2, 2), (0.5, 0.9), 1, 0.1, 0.04)
     clean = Examples(torch.rand(4, 1, 2, 2), torch.ones(4))
     with torch.autograd.profiler.profile(record_shapes=True) as profile:
-        generators.fit(nn.Flatten(), clean, 1, batch)
+        generators.fit(nn.Flatten(), clean, 1)
     inner = [e.input_shapes[0][2] for e in profile.function_events if e.name == "aten::bmm"]
     assert 1 not in inner
-    assert inner or batch == 1
+    assert inner

@@ -12,6 +12,7 @@ from torch import nn
 from flwr_sepal import Defended, SetupError, SuDA, SuDAEfficient
 from flwr_sepal.methods.suda import masks
 from flwr_sepal.methods.suda.anomaly import anomaly_index
+from flwr_sepal.methods.suda.carry_over import against_global, against_peers, carry_over, effects
 from flwr_sepal.methods.suda.masks import MaskTriggers, adjust_gammas, mask_objective, recover_masks
 from flwr_sepal.models import cnn
 from flwr_sepal.nn.images import Examples, stamp
@@ -66,6 +67,28 @@ def test_anomaly_index_ignores_the_unit(sizes, unit):
     assert anomaly_index(scaled, 0) == pytest.approx(anomaly_index(sizes, 0))
 
 
+def test_an_effect_is_the_rise_of_the_centred_logit():
+    white = torch.ones(3, *SHAPE)
+    triggers = MaskTriggers(torch.arange(3), white, white, torch.ones(3))
+    # The corner raises logit 1 by 16, and so the mean of the three by a third of that.
+    found = effects(CornerModel(), triggers, BLACK.images)
+    assert found.tolist() == pytest.approx([-16 / 3, 32 / 3, -16 / 3])
+    assert carry_over(found, found / 4).nan_to_num(-1).tolist() == [-1, 0.25, -1]
+
+
+def test_novelty_by_hand():
+    shares = torch.tensor([[0.8, 0.8, 0.2], [0.8, 0.8, 0.8], [0.1, 0.1, 0.1]])
+    backdoored, honest, scaled = against_global(shares).tolist()
+    assert (backdoored, honest) == (pytest.approx([0, 0, 0.75]), [0, 0, 0])
+    assert scaled == pytest.approx([0.875] * 3)
+
+
+def test_two_honest_peers_in_five_expose_a_shared_backdoor():
+    shares = torch.tensor([[0.4, 0.4, 0.4]] * 3 + [[0.4, 0.4, 0.0]] * 2)
+    assert against_peers(shares).tolist() == [0, 0, 1]
+    assert against_peers(torch.zeros(2, 3)).isnan().all()
+
+
 def template_matcher(surrogate, target=None):
     """A linear model that knows the surrogate classes. One pixel can lead to `target`."""
     data = surrogate.to("cpu")
@@ -91,10 +114,10 @@ def defended_matchers(defense):
 
 
 @pytest.mark.parametrize("kind", [SuDA, SuDAEfficient])
-@pytest.mark.parametrize("target", [7, 9])
-def test_the_backdoored_model_is_rejected_and_its_target_named(kind, target):
+@pytest.mark.parametrize(("test", "target"), [("size", 7), ("size", 9), ("carry-over", 7)])
+def test_the_backdoored_model_is_rejected_and_its_target_named(kind, test, target):
     # Early stopping leaves some labels' masks far above their smallest, which blurs the outlier.
-    defense = kind(source="noise", surrogate_size=200, steps=60, patience=60)
+    defense = kind(source="noise", surrogate_size=200, steps=60, patience=60, test=test)
     strategy, matcher = defended_matchers(defense)
     result = play_round(strategy, matcher(), {1: content(matcher()), 2: content(matcher(target))})
     honest, attacker = strategy.record.verdicts[1], strategy.record.verdicts[2]
@@ -102,6 +125,25 @@ def test_the_backdoored_model_is_rejected_and_its_target_named(kind, target):
     assert (attacker.accepted, attacker.target) == (False, target)
     assert attacker.trigger.flatten().argmax() == 0
     assert torch.equal(result["3.weight"], matcher()["3.weight"])
+
+
+@pytest.mark.parametrize(("test", "accepted"), [("carry-over", True), ("size", False)])
+def test_only_the_test_of_sizes_rejects_a_model_that_favours_a_class(test, accepted):
+    options = {"source": "noise", "surrogate_size": 200, "steps": 60, "patience": 60}
+    strategy, matcher = defended_matchers(SuDA(**options, accuracy_filter=False, test=test))
+    skewed = matcher()
+    skewed["3.bias"][4] += 6
+    play_round(strategy, matcher(), {1: content(matcher()), 2: content(skewed)})
+    assert strategy.record.verdicts[2].accepted == accepted
+
+
+@pytest.mark.parametrize("kind", [SuDA, SuDAEfficient])
+def test_the_other_models_stand_in_for_an_untrained_global_one(kind):
+    strategy, matcher = defended_matchers(kind(source="noise", surrogate_size=200))
+    untrained = {key: 1e-3 * torch.randn_like(value) for key, value in matcher().items()}
+    replies = {node: content(matcher(7 if node == 3 else None)) for node in (1, 2, 3)}
+    play_round(strategy, untrained, replies)
+    assert [strategy.record.verdicts[node].target for node in replies] == [None, None, 7]
 
 
 def test_when_everyone_is_rejected_the_model_stays_and_the_log_says_why(caplog):

@@ -1,7 +1,6 @@
 """FLSAD: purify the aggregate by self-attention distillation on recovered triggers."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Annotated
 
 import torch
@@ -21,6 +20,7 @@ from flwr_sepal.nn.weights import Weights, snapshot
 from flwr_sepal.options import Fraction
 
 _FADING = 1.01  # a label's lowest ratio grows by this each round
+_TREATED = 10  # the survey's triggers are unlearned too, of so many of the cheapest labels
 _LABELS_A_SURVEY = 32  # more are surveyed in turn, which bounds memory
 
 
@@ -50,7 +50,7 @@ class FLSAD(Defense):
     survey_steps: PositiveInt = 20
     """Generator steps for every label, each round."""
     suspects: PositiveInt = 3
-    """How many labels, those that have been cheapest to force, are recovered and unlearned."""
+    """How many labels, those that have been cheapest to force, get the whole staircase."""
     cycles: PositiveInt = 1
     """How often a round alternates between recovery and distillation."""
     recovery_steps: PositiveInt = 25
@@ -61,7 +61,7 @@ class FLSAD(Defense):
     """Of the distillation."""
     amplification: Annotated[float, Field(ge=1)] = 3.0
     """Recovered masks are stamped at up to this many times their strength. The paper's is 1."""
-    stamped_share: Fraction = 0.5
+    stamped_share: Fraction = 1.0
     """The part of each distillation batch that is shown again with a recovered trigger."""
 
     rebuilt = ("_clean", "_engine")
@@ -97,33 +97,23 @@ class FLSAD(Defense):
         if round.number % self.every:
             return Repair(aggregate)
         classifier = round.bench.classifier.load(aggregate)
-        costs = self._survey(classifier) if self.recovery else []
-        suspects = self._choose(costs) if costs else []
-        found = {label: TriggerSamples.none(classifier) for label in suspects}
+        if not self.recovery:
+            for _ in range(self.cycles):
+                self._unlearn(classifier, None)
+            return Repair(snapshot(classifier.model), {"suspects": list[int]()})
+        costs, found = self._survey(classifier)
+        suspects = self._choose(costs.tolist())
+        found = found.leading_to(costs.argsort()[:_TREATED].tolist())
         for _ in range(self.cycles):
-            for grain in self.grains if suspects else ():
-                generators, _ = self._recover(classifier, suspects, self.thresholds, grain)
-                for label, samples in generators.samples().items():
-                    found[label] += samples
-            unlearn(
-                classifier,
-                self._clean,
-                {
-                    label: partial(each.apply_to, strongest=self.amplification)
-                    for label, each in found.items()
-                },
-                steps=self.distillation_steps,
-                batch_size=48,
-                learning_rate=self.learning_rate,
-                stamped_share=self.stamped_share,
-                attention_weight=self.attention_weight,
-                pull_weight=self.pull_weight,
-            )
-        removed = [
-            Removed(label, on_grey(each.first, classifier.shape, classifier.device), each.apply_to)
-            for label, each in found.items()
-        ]
-        evidence: Evidence = {"trigger-costs": costs, "suspects": suspects}
+            stairs = self._recover(classifier, suspects, self.thresholds, self.recovery_steps)[1]
+            found = TriggerSamples.join([stairs, found])
+            self._unlearn(classifier, found)
+        removed = []
+        for label in suspects:
+            own = found.leading_to([label])
+            picture = on_grey(own[:1].apply_to, classifier.shape, classifier.device)
+            removed.append(Removed(label, picture, own.apply_to))
+        evidence: Evidence = {"trigger-costs": costs.tolist(), "suspects": suspects}
         return Repair(snapshot(classifier.model), evidence, removed)
 
     def _choose(self, costs: Sequence[float]) -> list[int]:
@@ -139,29 +129,41 @@ class FLSAD(Defense):
         ranked = sorted(self._lowest, key=self._lowest.__getitem__)
         return list(dict.fromkeys([cheapest, *ranked]))[: self.suspects]
 
-    def _survey(self, classifier: Classifier) -> list[float]:
-        """Return each label's cost on the top stair: the geometric mean over the grains."""
+    def _survey(self, classifier: Classifier) -> tuple[Tensor, TriggerSamples]:
+        """Train only the top stair, of every label."""
         groups = torch.arange(classifier.classes).split(_LABELS_A_SURVEY)
         top, steps = [max(self.thresholds)], self.survey_steps
-        costs = [
-            torch.cat([self._recover(classifier, g.tolist(), top, grain, steps)[1] for g in groups])
-            for grain in self.grains
-        ]
-        return torch.stack(costs).log().mean(0).exp().tolist()
+        results = [self._recover(classifier, group.tolist(), top, steps) for group in groups]
+        costs, found = zip(*results, strict=True)
+        return torch.cat(costs), TriggerSamples.join(found)
 
     def _recover(
-        self,
-        classifier: Classifier,
-        labels: Sequence[int],
-        thresholds: Sequence[float],
-        grain: int,
-        steps: int = 0,
-    ) -> tuple[TriggerGenerators, Tensor]:
-        """Train new generators. Those of an earlier model would keep to what it was taught to
-        ignore, and miss what the nodes have taught since."""
-        price = self.size_weight / grain**1.5
-        generators = TriggerGenerators(
-            labels, classifier.shape, thresholds, grain, self.entropy_weight, price
-        ).to(classifier.device)
-        model = self._engine.model(classifier.weights)
-        return generators, generators.fit(model, self._clean, steps or self.recovery_steps)
+        self, classifier: Classifier, labels: list[int], thresholds: Sequence[float], steps: int
+    ) -> tuple[Tensor, TriggerSamples]:
+        """Return each label's cost, as the geometric mean over the grains, and its triggers.
+
+        The generators are new. Those of an earlier model would keep to what that was taught to
+        ignore, and miss what the nodes have taught since.
+        """
+        model, costs, found = self._engine.model(classifier.weights), [], []
+        for grain in self.grains:
+            price = self.size_weight / grain**1.5  # coarse triggers stand for large ones
+            generators = TriggerGenerators(
+                labels, classifier.shape, thresholds, grain, self.entropy_weight, price
+            ).to(classifier.device)
+            costs.append(generators.fit(model, self._clean, steps))
+            found.append(generators.samples())
+        return torch.stack(costs).log().mean(0).exp(), TriggerSamples.join(found)
+
+    def _unlearn(self, classifier: Classifier, triggers: TriggerSamples | None) -> None:
+        unlearn(
+            classifier,
+            self._clean,
+            triggers,
+            steps=self.distillation_steps,
+            learning_rate=self.learning_rate,
+            stamped_share=self.stamped_share,
+            amplification=self.amplification,
+            attention_weight=self.attention_weight,
+            pull_weight=self.pull_weight,
+        )

@@ -1,15 +1,17 @@
 """Fine-tune a model so that recovered triggers no longer change its answers."""
 
-from collections.abc import Mapping, Sequence
+import math
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from flwr_sepal.methods.flsad.attention import attention_loss, stage_outputs
+from flwr_sepal.methods.flsad.samples import TriggerSamples
 from flwr_sepal.nn.classifier import Classifier
-from flwr_sepal.nn.images import Examples, Stamper
-from flwr_sepal.repair import unlearning
+from flwr_sepal.nn.images import Examples, stamp
+
+_BATCH, _LONGEST_GRADIENT = 40, 5.0
 
 
 def distillation_loss(
@@ -37,36 +39,34 @@ def pull(bare: Tensor, stamped: Tensor, targets: Tensor) -> Tensor:
 def unlearn(
     classifier: Classifier,
     clean: Examples,
-    triggers: Mapping[int, Stamper],
+    triggers: TriggerSamples | None,
     *,
     steps: int,
-    batch_size: int,
     learning_rate: float,
     stamped_share: float,
+    amplification: float,
     attention_weight: float,
     pull_weight: float,
 ) -> None:
-    """Train in place on clean batches, and on copies that carry a label's trigger and keep their
-    true label."""
+    """Train in place on clean batches, and on copies that carry a trigger and keep their label."""
 
-    def loss(batch: Examples, stamped: Tensor) -> Tensor:
-        count, images = len(stamped), torch.cat([batch.images, stamped])
+    def loss(batch: Examples) -> Tensor:
+        if triggers is None:
+            return distillation_loss(classifier, batch.images, batch.labels, attention_weight)[0]
+        count = math.ceil(stamped_share * len(batch))
+        drawn = triggers.draw(count, amplification)
+        images = torch.cat([batch.images, stamp(batch.images[:count], drawn.masks, drawn.patterns)])
         labels = torch.cat([batch.labels, batch.labels[:count]])
         value, logits = distillation_loss(classifier, images, labels, attention_weight)
-        if not count:
-            return value
-        targets = _targets(list(triggers), count).to(labels.device)
-        return value + pull_weight * pull(logits[:count], logits[len(batch) :], targets)
+        return value + pull_weight * pull(logits[:count], logits[len(batch) :], drawn.labels)
 
     with classifier.trainable():
         optimizer = torch.optim.SGD(classifier.parameters(), learning_rate, momentum=0.9)
         # The rate falls to zero over the second half, so the last batches leave no noise behind.
         schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda n: min(1, 2 - 2 * n / steps))
-        batches = ((clean.sample(batch_size), list(triggers.values())) for _ in range(steps))
-        unlearning.unlearn(optimizer, batches, loss, stamped_share, 5.0, schedule.step)
-
-
-def _targets(labels: Sequence[int], count: int) -> Tensor:
-    """Return the label of each stamped image: the triggers get equal parts of them, in order."""
-    parts = torch.empty(count).tensor_split(len(labels))
-    return torch.tensor(labels).repeat_interleave(torch.tensor([len(part) for part in parts]))
+        for _ in range(steps):
+            optimizer.zero_grad()
+            loss(clean.sample(_BATCH)).backward()
+            torch.nn.utils.clip_grad_norm_(classifier.parameters(), _LONGEST_GRADIENT)
+            optimizer.step()
+            schedule.step()

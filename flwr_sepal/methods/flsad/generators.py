@@ -141,16 +141,12 @@ class TriggerGenerators(nn.Module):
         return torch.stack(costs[2 * steps // 3 :]).mean(0)
 
     @torch.no_grad()
-    def samples(self) -> dict[int, TriggerSamples]:
-        """Draw some triggers from each label's sub-models."""
+    def samples(self) -> TriggerSamples:
+        """Draw some triggers from each sub-model."""
         masks = self._enlarged(self.mask_logits).expand(-1, _SAMPLES, -1, -1, -1)
         patterns = self._enlarged(self._draw(self._noise(_SAMPLES)))
-        return {
-            label: TriggerSamples(
-                *(each[self.labels == label].flatten(0, 1) for each in (masks, patterns))
-            )
-            for label in self.labels.unique().tolist()
-        }
+        labels = self.labels.repeat_interleave(_SAMPLES)
+        return TriggerSamples(labels, masks.flatten(0, 1), patterns.flatten(0, 1))
 
 
 def _others(labels: Tensor, targets: Tensor) -> Tensor:

@@ -1,40 +1,43 @@
 """Triggers drawn from the generators, ready to be unlearned."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
 from torch import Tensor
 
-from flwr_sepal.nn.classifier import Classifier
 from flwr_sepal.nn.images import stamp
 
 
 @dataclass(frozen=True)
 class TriggerSamples:
-    """Masks and patterns that lead to one label, one trigger a row."""
+    """One trigger a row, with the label that it leads to."""
 
+    labels: Tensor
     masks: Tensor
     patterns: Tensor
 
     @classmethod
-    def none(cls, classifier: Classifier) -> Self:
-        patterns = torch.empty(0, *classifier.shape, device=classifier.device)
-        return cls(patterns[:, :1], patterns)
+    def join(cls, parts: Sequence[Self]) -> Self:
+        return cls(*map(torch.cat, zip(*(vars(part).values() for part in parts), strict=True)))
 
-    def __add__(self, other: Self) -> Self:
-        return type(self)(
-            torch.cat([self.masks, other.masks]), torch.cat([self.patterns, other.patterns])
-        )
+    def __getitem__(self, rows: Tensor | slice) -> Self:
+        return type(self)(self.labels[rows], self.masks[rows], self.patterns[rows])
 
-    def first(self, images: Tensor) -> Tensor:
-        return stamp(images, self.masks[0], self.patterns[0])
+    def leading_to(self, labels: Sequence[int]) -> Self:
+        return self[torch.isin(self.labels, self.labels.new_tensor(labels))]
 
-    def apply_to(self, images: Tensor, strongest: float = 1.0) -> Tensor:
-        """Stamp each image with a random trigger, at 1 to `strongest` times its mask.
+    def draw(self, count: int, strongest: float = 1.0) -> Self:
+        """Pick triggers at random, each at 1 to `strongest` times its mask.
 
         The cheapest trigger that works is a faint part of the real one.
         """
-        picked = torch.randint(len(self.masks), (len(images),)).to(images.device)
-        gains = torch.empty(len(images), 1, 1, 1).uniform_(1, strongest).to(images.device)
-        return stamp(images, (gains * self.masks[picked]).clamp_max(1), self.patterns[picked])
+        picked = self[torch.randint(len(self.labels), (count,))]
+        gains = torch.empty(count, 1, 1, 1).uniform_(1, strongest).to(self.masks.device)
+        return replace(picked, masks=(gains * picked.masks).clamp_max(1))
+
+    def apply_to(self, images: Tensor) -> Tensor:
+        """Stamp each image with a trigger picked at random."""
+        drawn = self.draw(len(images))
+        return stamp(images, drawn.masks, drawn.patterns)
