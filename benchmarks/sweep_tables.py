@@ -6,7 +6,7 @@ from functools import cache
 from benchmarks.record import Records
 from benchmarks.store import marked_table
 from flwr_sepal.lab.settings import Settings
-from flwr_sepal.report.measures import Column, column, mean_and_spread
+from flwr_sepal.report.measures import MEASURES, Column, column, mean_and_spread
 from flwr_sepal.report.results import REFERENCE, UNDEFENDED, Results, Seeds
 
 
@@ -76,3 +76,18 @@ def runtime() -> str:
         if run["grid"] != "LocalGrid"
     ]
     return marked_table(["defense", "minutes"], rows)
+
+
+def flsad_seeds() -> str:
+    """FLSAD beside the gauntlet's reference runs of the same seeds."""
+    rows, spell = [], MEASURES["ASR"].spell
+    for scenario, defenses in _stored("flsad-seeds").scenarios.items():
+        runs, reference = (
+            defenses["flsad"],
+            _stored("gauntlet-seeds").scenarios[scenario][REFERENCE],
+        )
+        lost = [reference[seed]["main_accuracy"] - runs[seed]["main_accuracy"] for seed in runs]
+        cells = [_figures(runs, "MA"), spell(column(runs, "ASR")), _figures(reference, "ASR")]
+        worst = f"{max(lost):.1f}" if lost else "not run"
+        rows.append(_row([scenario, *cells, worst, str(len(runs))], runs, reference))
+    return marked_table(["scenario", "MA", "ASR", "floor", "most MA lost", "seeds"], rows)

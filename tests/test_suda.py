@@ -146,6 +146,14 @@ def test_the_other_models_stand_in_for_an_untrained_global_one(kind):
     assert [strategy.record.verdicts[node].target for node in replies] == [None, None, 7]
 
 
+def test_a_rejected_trigger_stays_the_start_through_a_round_without_attackers():
+    strategy, matcher = defended_matchers(defense := SuDA(source="noise", surrogate_size=200))
+    for target in (7, None):
+        play_round(strategy, matcher(), {1: content(matcher()), 2: content(matcher(target))})
+    assert defense._warm.masks[7].flatten().argmax() == 0
+    assert defense._warm.sizes[7] < 1
+
+
 def test_when_everyone_is_rejected_the_model_stays_and_the_log_says_why(caplog):
     strategy, matcher = defended_matchers(SuDA(**QUICK["suda"]))
     constant = {key: torch.zeros_like(value) for key, value in matcher().items()}

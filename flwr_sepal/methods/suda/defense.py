@@ -85,6 +85,7 @@ class SuDA(Defense):
     _engine: Engine = PrivateAttr()
     _data: Examples = PrivateAttr()
     _warm: MaskTriggers = PrivateAttr()
+    _rejected: dict[int, MaskTriggers] = PrivateAttr(default_factory=dict)
 
     @property
     def sends_data(self) -> bool:
@@ -146,10 +147,19 @@ class SuDA(Defense):
         ]
 
     def _test(self, start: Model, updates: Sequence[Update], images: Examples) -> list[Verdict]:
-        """Search every label of every model, and keep each label's smallest as the next start."""
+        """Search every label of every model. The next search starts from each label's smallest
+        trigger, or from the last that was rejected as new: one round without attackers would
+        lose that, and a search from elsewhere finds it mixed with ordinary features."""
         found = [self._search(update.weights, images, self._warm) for update in updates]
-        self._warm = MaskTriggers.smallest([each.triggers for each in found])
-        return self._decide(start, found, images)
+        verdicts = self._decide(start, found, images)
+        for verdict, each in sorted(
+            zip(verdicts, found, strict=True), key=lambda v: v[0].score or 0
+        ):
+            if verdict.target is not None and self.test == "carry-over":
+                self._rejected[verdict.target] = each.triggers[[verdict.target]]
+        smallest = MaskTriggers.smallest([each.triggers for each in found]).split(1)
+        self._warm = MaskTriggers.join([self._rejected.get(*row) for row in enumerate(smallest)])
+        return verdicts
 
     def _search(self, weights: Weights, images: Examples, start: MaskTriggers) -> _Searched:
         model = self._engine.model(weights)
