@@ -20,7 +20,7 @@ from flwr_sepal.nn.weights import Weights, snapshot
 from flwr_sepal.options import Fraction
 
 _FADING = 1.01  # a label's lowest ratio grows by this each round
-_TREATED = 10  # the survey's triggers are unlearned too, of so many of the cheapest labels
+_TREATED = 6  # the survey's triggers are unlearned too, of so many of the cheapest labels
 _LABELS_A_SURVEY = 32  # more are surveyed in turn, which bounds memory
 
 
@@ -37,7 +37,7 @@ class FLSAD(Defense):
     """Recover triggers. False is the paper's NO-RT ablation."""
     attention_weight: NonNegativeFloat = 0.5
     """Lambda, the weight of self-attention distillation. 0 is the paper's NO-SA ablation."""
-    pull_weight: NonNegativeFloat = 0.7
+    pull_weight: NonNegativeFloat = 0.5
     """The weight of the logits by which a trigger raises a suspect label. The paper's is 0."""
     thresholds: tuple[Fraction, ...] = Field((0.5, 0.8, 0.9), min_length=1)
     """The staircase: one sub-model for each probability of the target label."""
@@ -61,7 +61,7 @@ class FLSAD(Defense):
     """Of the distillation."""
     amplification: Annotated[float, Field(ge=1)] = 3.0
     """Recovered masks are stamped at up to this many times their strength. The paper's is 1."""
-    stamped_share: Fraction = 1.0
+    stamped_share: Fraction = 0.6
     """The part of each distillation batch that is shown again with a recovered trigger."""
 
     rebuilt = ("_clean", "_engine")
@@ -103,7 +103,7 @@ class FLSAD(Defense):
             return Repair(snapshot(classifier.model), {"suspects": list[int]()})
         costs, found = self._survey(classifier)
         suspects = self._choose(costs.tolist())
-        found = found.leading_to(costs.argsort()[:_TREATED].tolist())
+        found = found.leading_to([*suspects, *costs.argsort()[:_TREATED].tolist()])
         for _ in range(self.cycles):
             stairs = self._recover(classifier, suspects, self.thresholds, self.recovery_steps)[1]
             found = TriggerSamples.join([stairs, found])

@@ -11,7 +11,7 @@ from flwr_sepal.methods.flsad.samples import TriggerSamples
 from flwr_sepal.nn.classifier import Classifier
 from flwr_sepal.nn.images import Examples, stamp
 
-_BATCH, _LONGEST_GRADIENT = 40, 5.0
+_BATCH, _LONGEST_GRADIENT = 48, 5.0
 
 
 def distillation_loss(
