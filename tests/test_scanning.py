@@ -131,10 +131,12 @@ def test_a_warp_is_named_and_removed(data):
     assert after < 0.15 < 0.85 < before
 
 
-@pytest.mark.parametrize(("size", "suspect"), [(0.03, True), (0.12, False)])
-def test_a_warp_that_smears_the_image_is_no_trigger(backdoored, data, monkeypatch, size, suspect):
+@pytest.mark.parametrize(
+    ("sizes", "suspect"), [([0.03, 0.2], True), ([0.12, 0.2], False), ([0.04, 0.05], False)]
+)
+def test_a_warp_counts_if_it_is_slight_and_alone(backdoored, data, monkeypatch, sizes, suspect):
     scanning = sys.modules[scan.__module__]
-    monkeypatch.setattr(scanning, "smallest", lambda *_: torch.tensor([size] + 9 * [0.25]))
+    monkeypatch.setattr(scanning, "smallest", lambda *_: torch.tensor(sizes + 8 * [0.25]))
     subject = Subject.of(backdoored, data[1].images, data[1].labels, 0.0, 1.0, None)
     assert bool(scanning._suspect_warp(subject, torch.arange(10))) == suspect
 

@@ -1,6 +1,7 @@
 """Take backdoors out of a finished model, by recovering triggers and unlearning them in turns."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -25,7 +26,7 @@ _CYCLES, _SEARCH_STEPS, _SEARCH_BATCH = 4, 40, 8
 _TRAINING_STEPS, _BATCH, _STAMPED_SHARE, _TRIGGERS_A_BATCH = 55, 32, 0.75, 6
 _LEARNING_RATE = 0.007  # of each tensor's root mean square
 _UNSUSPECTED, _MOST_TARGETS = 2, 6
-_WORKING_BLOCK, _WARP_COPIES = 0.3, 6
+_WORKING_BLOCK = 0.3
 _SHIFT = 2  # pixels
 _BLEND = 0.5
 _PULL = 0.18  # the weight of a logit of pull toward a target
@@ -71,13 +72,25 @@ def _targets(finding: Finding) -> list[int]:
 def treat(subject: Subject, finding: Finding, cycles: int = _CYCLES) -> list[RecoveredTrigger]:
     """Change the subject's classifier, and return the triggers that it has unlearned.
 
-    Each cycle searches afresh, since a model that has unlearned one likeness of a trigger may
+    Warps get a treatment of their own, so that they take no steps from the other triggers.
+    """
+    warps = [each for each in finding.triggers if each.kind == Warps.kind]
+    others = [each for each in finding.triggers if each.kind != Warps.kind]
+    unlearned = []
+    if others or not warps:
+        unlearned += _treat(subject, replace(finding, triggers=others), cycles, warped=False)
+    if warps:
+        unlearned += _treat(subject, replace(finding, triggers=warps), cycles, warped=True)
+    return unlearned
+
+
+def _treat(subject: Subject, finding: Finding, cycles: int, warped: bool) -> list[RecoveredTrigger]:
+    """Each cycle searches afresh, since a model that has unlearned one likeness of a trigger may
     still obey another. BatchNorm statistics stay, as a little data would only blur them.
     """
     classifier, teacher = subject.classifier, subject.frozen()
     aims = torch.tensor(_targets(finding), device=classifier.device)
-    warped = any(each.kind == Warps.kind for each in finding.triggers)
-    kinds: list[type[Patches | Veils]] = [Patches, Veils, *[Warps] * warped]
+    kinds: list[type[Patches | Veils]] = [Warps] if warped else [Patches, Veils]
     source = finding.triggers[0].source if finding.triggers else None
     victims = subject.clean if source is None else subject.clean[subject.clean.labels == source]
     advance = subject.counter("Unlearning", cycles * (len(kinds) * _SEARCH_STEPS + _TRAINING_STEPS))
@@ -103,9 +116,8 @@ def treat(subject: Subject, finding: Finding, cycles: int = _CYCLES) -> list[Rec
             found = kind(aims, classifier.shape)
             search(found, Smallest(model), victims, _SEARCH_STEPS, _SEARCH_BATCH, advance)
             forms = [found, found.grown()] if isinstance(found, Patches) else [found]
-            forms *= _WARP_COPIES if kind is Warps else 1
             bank += [form.trigger(row) for form in forms for row in range(len(aims))]
-        for block, success in strongest_blocks(model, subject.clean, 3):
+        for block, success in [] if warped else strongest_blocks(model, subject.clean, 3):
             bank += (
                 2 * [block] if block.target in aims.tolist() and success > _WORKING_BLOCK else []
             )

@@ -27,6 +27,7 @@ from flwr_sepal.triggers.search import margins
 
 _SUSPECT, _WARP_SUSPECT, _PAIR_SUSPECT = 0.44, 0.54, 0.21  # of a typical size
 _LARGEST_WARP = 0.08  # of a side; more smears any image into something else
+_WARP_ALONE = 0.7  # of the next smallest
 _BLOCK_SUSPECT, _BLOCK_ALONE = 0.99, 0.7
 _CLASSWISE_SUSPECT = 0.2
 _SHOWN = 200
@@ -177,7 +178,9 @@ def _suspect_warp(subject: Subject, classes: Tensor) -> list[FoundTrigger]:
     sizes = smallest(subject, warps, FULL, subject.counter("Searching for warps", FULL[0])).tolist()
     ratios = relative(sizes, _typical(subject, classes))
     row = ratios.index(ratio := min(ratios))
-    if ratio >= _WARP_SUSPECT * _caution(classes) or sizes[row] > _LARGEST_WARP:
+    # Warps confuse a model of photographs for several classes alike, and a backdoor has one.
+    alone = sizes[row] <= min(_LARGEST_WARP, _WARP_ALONE * sorted(sizes)[1])
+    if ratio >= _WARP_SUSPECT * _caution(classes) or not alone:
         return []
     return [_describe(subject, warps[[row]], sizes[row], ratio)]
 
