@@ -139,7 +139,8 @@ def test_only_the_test_of_sizes_rejects_a_model_that_favours_a_class(test, accep
 
 @pytest.mark.parametrize("kind", [SuDA, SuDAEfficient])
 def test_the_other_models_stand_in_for_an_untrained_global_one(kind):
-    strategy, matcher = defended_matchers(kind(source="noise", surrogate_size=200))
+    defense = kind(source="noise", surrogate_size=200, test="carry-over")
+    strategy, matcher = defended_matchers(defense)
     untrained = {key: 1e-3 * torch.randn_like(value) for key, value in matcher().items()}
     replies = {node: content(matcher(7 if node == 3 else None)) for node in (1, 2, 3)}
     play_round(strategy, untrained, replies)
@@ -147,7 +148,8 @@ def test_the_other_models_stand_in_for_an_untrained_global_one(kind):
 
 
 def test_a_rejected_trigger_stays_the_start_through_a_round_without_attackers():
-    strategy, matcher = defended_matchers(defense := SuDA(source="noise", surrogate_size=200))
+    defense = SuDA(source="noise", surrogate_size=200, test="carry-over")
+    strategy, matcher = defended_matchers(defense)
     for target in (7, None):
         play_round(strategy, matcher(), {1: content(matcher()), 2: content(matcher(target))})
     assert defense._warm.masks[7].flatten().argmax() == 0

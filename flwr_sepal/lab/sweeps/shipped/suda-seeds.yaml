@@ -5,6 +5,6 @@ seeds: [5, 6, 7]
 settings: {defense: suda, attackers: 12}
 grid:
   case:
-    poison: {attack: poison}
-    replacement: {attack: replacement}
-    replacement-unfiltered: {attack: replacement, defense-options: {accuracy-filter: false}}
+    poison: {attack: poison, defense-options: {test: carry-over}}
+    replacement: {attack: replacement, defense-options: {test: carry-over}}
+    replacement-unfiltered: {attack: replacement, defense-options: {test: carry-over, accuracy-filter: false}}
