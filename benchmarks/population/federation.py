@@ -118,13 +118,18 @@ class Federation(ExchangeGrid):
             next(each for each in self.model.parameters() if each.ndim > 1).data.zero_()
         return snapshot(self.model)
 
-    def play(self, defense: Defense | None, clean_data: bool = False) -> dict[str, Any]:
-        """Return the scores, and what each node was rejected for. None is plain FedAvg."""
+    def play(
+        self, defense: Defense | None, clean_data: bool = False, wrapper: Any = Defended
+    ) -> dict[str, Any]:
+        """Return the scores, and what each node was rejected for. None is plain FedAvg.
+
+        `wrapper` may be release 0.1's, whose records tell neither suspects nor a model's status.
+        """
         draw, clean = self.draw, self.sites.clean
         strategy: Strategy = FedAvg(1e-9, 0.0, draw.per_round, min_available_nodes=1)
         self.model.load_state_dict(self.start, strict=False)
         if defense:
-            strategy = Defended(
+            strategy = wrapper(
                 strategy,
                 model=self.model,
                 input_shape=self.shape,
@@ -137,8 +142,8 @@ class Federation(ExchangeGrid):
 
         def after_round(number: int, arrays: ArrayRecord) -> None:
             random.seed(derive_seed(draw.seed, "sample", number))  # Flower samples from it
-            if number and isinstance(strategy, Defended) and strategy.record:
-                records.append(strategy.record)
+            if number and (record := getattr(strategy, "record", None)):
+                records.append(record)
             if number > draw.rounds - SCORED_ROUNDS:
                 scores.append(score(scorer.load(to_weights(arrays)), test, self.backdoors))
 
@@ -147,6 +152,7 @@ class Federation(ExchangeGrid):
         for record in records:
             for node in record.rejected:
                 rejected.setdefault(node, []).append(record.number)
+        told = records if wrapper is Defended else []
         return {
             "accuracy": round(statistics.fmean(s["main_accuracy"] for s in scores), 2),
             "attack_success": round(statistics.fmean(s["attack_success_rate"] for s in scores), 2),
@@ -154,9 +160,9 @@ class Federation(ExchangeGrid):
                 node: [rounds[0], len(rounds)] for node, rounds in sorted(rejected.items())
             },
             "suspected": sorted(
-                {n for r in records for n, v in r.verdicts.items() if v.kind == "suspected"}
+                {n for r in told for n, v in r.verdicts.items() if v.kind == "suspected"}
             ),
-            "backdoor_reported": any(record.model.startswith("backdoor") for record in records),
+            "backdoor_reported": any(record.model.startswith("backdoor") for record in told),
             "defense_seconds": round(sum(record.defense_seconds for record in records), 2),
             "training_seconds": round(self.training_seconds, 2),
         }

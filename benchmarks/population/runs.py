@@ -7,8 +7,9 @@ from typing import Any
 
 from benchmarks.population.draws import draw
 from benchmarks.population.federation import Federation
+from benchmarks.population.release import first_release
 from benchmarks.store import RECORDS, stamp
-from flwr_sepal import FLSAD, Defense, Sepal
+from flwr_sepal import FLSAD, Defended, Defense, Sepal
 
 Run = dict[str, Any]
 
@@ -20,6 +21,7 @@ DEFENSES: dict[str, Callable[[], Defense | None]] = {
     "sepal": Sepal,
     "sepal+data": Sepal,
     "flsad": FLSAD,
+    "0.1": lambda: first_release().Sepal(),
 }
 _WITH_DATA = ("sepal+data", "flsad")
 _WORKS, _OVER_FLOOR = 50, 25
@@ -65,7 +67,8 @@ def run(
         if (label, number) in runs or weak or (name == "oracle" and not number % 2):
             continue
         federation = Federation(draw(part, number), data, oracle=name == "oracle")
-        result = federation.play(DEFENSES[name](), name in _WITH_DATA)
+        wrapper = first_release().Defended if name == "0.1" else Defended
+        result = federation.play(DEFENSES[name](), name in _WITH_DATA, wrapper)
         line = json.dumps({"label": label, "number": number, **result, **code})
         with _path(part).open("a") as file:
             file.write(line + "\n")
