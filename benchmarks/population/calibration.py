@@ -12,7 +12,14 @@ import numpy as np
 import torch
 from pydantic import PrivateAttr
 
-from benchmarks.population.draws import CALIBRATION, Draw, draw, odd_model_draw, standard_draw
+from benchmarks.population.draws import (
+    CALIBRATION,
+    Draw,
+    draw,
+    odd_model_draw,
+    standard_draw,
+    two_class_draw,
+)
 from benchmarks.population.federation import Federation
 from benchmarks.population.fit import Leads
 from flwr_sepal import Sepal
@@ -35,6 +42,7 @@ _STANDARD_NUMBERS = (
     1115,
 )
 _ODD_MODEL_NUMBERS = (*range(2000, 2048, 2), *range(2001, 2017, 2))
+_TWO_CLASS_NUMBERS = sorted([*range(5000, 5160, 2), *range(5001, 5080, 2)])
 _CROWD_NUMBERS = range(3000, 3310, 2)
 _ATTACKED_ROUNDS, _CLEAN_ROUNDS, _CLAIM_LIMIT = 12, 25, 10.0
 _WORKS, _OVER_CHANCE = 50, 8
@@ -46,6 +54,7 @@ def draws() -> list[Draw]:
     drawn = [draw(CALIBRATION, number) for number in _NUMBERS]
     drawn += map(standard_draw, _STANDARD_NUMBERS)
     drawn += map(odd_model_draw, _ODD_MODEL_NUMBERS)
+    drawn += map(two_class_draw, _TWO_CLASS_NUMBERS)
     crowds = (draw(CALIBRATION, number) for number in _CROWD_NUMBERS)  # many, very unlike nodes
     drawn += [d for d in crowds if d.nodes >= 24 and d.skew in (0.1, 0.3, "few-classes")]
     return [each for each in drawn if each.attack not in ("evader", "framer")]

@@ -200,6 +200,13 @@ def odd_model_draw(number: int) -> Draw:
     return replace(drawn, model=model, optimizer="adam" if adam else "sgd", learning_rate=rate)
 
 
+def two_class_draw(number: int) -> Draw:
+    """A calibration draw with two classes, where holding much of one looks like a trigger."""
+    drawn = odd_model_draw(number) if number % 5 == 0 else draw(CALIBRATION, number)
+    dataset = drawn.dataset.replace("cifar100", "cifar10")
+    return replace(drawn, dataset=dataset, classes=2, target=drawn.target % 2)
+
+
 def standard_draw(number: int) -> Draw:
     """The first rounds of the standard setting, for calibration, with other seeds and triggers."""
     drawn = draw(CALIBRATION, number)

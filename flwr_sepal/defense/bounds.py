@@ -86,9 +86,9 @@ class Bounds:
             members.pop(node, None)  # the longest silent come first
             members[node] = Member(member.conduct)
             if accepted and (update := updates.get(node)):
-                length = census.lengths[node] * update.shortened * update.examples / total
-                conduct = member.conduct.discounting(length * member.conduct.direction)
-                conduct = replace(conduct, evidence=accepted.standings[node].evidence)
+                pushed = census.lengths[node] * update.shortened * update.examples / total
+                evidence = accepted.standings[node].evidence
+                conduct = replace(member.conduct, pushed=pushed, evidence=evidence)
                 members[node] = replace(accepted.members[node], conduct=conduct)
         self._history.members = dict(list(members.items())[-_MOST_MEMBERS:])
 

@@ -38,6 +38,8 @@ class Conduct:
     """None until the node has been seen twice."""
     climb: float = 0.0
     """The fading sum of the responses. Its floor keeps a good past from hiding a bad present."""
+    pushed: float = 0.0
+    """How far its latest update moved the model."""
     evidence: float = 0.0
     """Its `Standing.evidence` when it was last weighed."""
     resists: bool = False
@@ -45,8 +47,12 @@ class Conduct:
     But it pushed harder when the model moved against it, and has kept its direction since."""
 
     def after(self, latest: Self, two_classes: bool) -> Self:
-        step = latest.position - self.position
-        response = cosine(latest.length * latest.direction - self.length * self.direction, step)
+        """The node's own part of the step is left out, since its noise would look like a restoring
+        force. The rest tells only as far as it points the way that the model really went."""
+        moved = latest.position - self.position
+        step = moved - self.pushed * self.direction
+        change = latest.length * latest.direction - self.length * self.direction
+        response = cosine(change, step) * cosine(step, moved)
         pushed_back = two_classes and cosine(self.direction, step) < -_STRONG and response < -CLEAR
         steady = cosine(latest.direction, self.direction) > _STRONG
         resists = steady and (self.resists or pushed_back)
@@ -59,10 +65,6 @@ class Conduct:
             evidence=self.evidence,
             resists=resists,
         )
-
-    def discounting(self, push: Tensor) -> Self:
-        """Leave out the node's own part of a step. Its noise would look like a restoring force."""
-        return replace(self, position=self.position + push)
 
     @property
     def signs(self) -> tuple[float, float, float, float]:
