@@ -75,3 +75,11 @@ def test_camps_that_were_mixed_up_are_noticed():
 
     assert inverted(camps(-15))
     assert not inverted(camps(15))
+
+
+@pytest.mark.parametrize("pushed", [0.0, 3.0])
+def test_a_node_that_eases_off_after_its_own_long_push_does_not_climb(pushed):
+    """The model moved 2 its way. With a push of 3, the other nodes' part of that was -1."""
+    along = torch.tensor([1.0, 0.0])
+    earlier = Conduct(along, torch.zeros(2), 9.0, pushed=pushed)
+    assert earlier.after(Conduct(along, 2 * along, 0.1), True).response == pytest.approx(-1)

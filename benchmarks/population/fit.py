@@ -15,6 +15,8 @@ FILE = RECORDS / "calibration-leads.npz"
 
 EXCLUDING, SUSPECTING, REPEATING = 0.02, 0.10, 0.40
 """The shares of calibration's clean federations that may reach each threshold."""
+TWO_CLASS_EXCLUDING = 0.01
+"""The same with two classes, where a wrong exclusion can take one of them away."""
 FOLLOWING = 0.3
 """The share of their leads that is followed."""
 
@@ -23,7 +25,7 @@ _BOOSTING = {"max_iter": 300, "learning_rate": 0.06, "min_samples_leaf": 100, "m
 _BOOSTING |= {"l2_regularization": 50, "early_stopping": False, "random_state": 0}
 _FREE = {"smoothness", "model-reaction", "reversed-reaction", "suspects", "bystanders", "length"}
 _FREE |= {"disagreement", "skew"}
-_CLEARING = {"runner-up", "richness", "richness-correlation"}
+_CLEARING = {"runner-up", "richness", "richness-correlation", "two-classes"}
 """These can only lower a score, and those that are not free only raise it. That carries over better
 to other architectures."""
 
@@ -56,10 +58,10 @@ class Leads:
         arrays: dict[str, Any] = vars(self) | {"features": halves}
         np.savez_compressed(FILE, **arrays)
 
-    def worst(self, values: Column, attacked: bool = False) -> Column:
+    def worst(self, values: Column, among: NDArray[np.bool_], attacked: bool = False) -> Column:
         """Return each clean federation's highest value, or each attacked one's on attackers."""
         values = np.where((self.precision >= 0.75) | (not attacked), values, -np.inf)
-        numbers = [each for each in np.unique(self.draws) if each % 2 == attacked]
+        numbers = [each for each in np.unique(self.draws[among]) if each % 2 == attacked]
         return np.array([values[self.draws == number].max() for number in numbers])
 
     def evidence(self, scores: Column) -> tuple[Column, Column]:
@@ -102,25 +104,37 @@ def fit(leads: Leads) -> tuple[Scorer, float]:
     for fold in np.unique(folds):
         scores[folds == fold] = _boost(leads, folds != fold).scores(leads.features[folds == fold])
 
-    def threshold(values: Column, share: float) -> float:
-        return round(float(np.quantile(values, 1 - share, method="higher")) + 0.01, 2)
+    # Two-class tasks get a margin of their own, so that the stated rate holds for each kind.
+    two = leads.features[:, leads.names.tolist().index("two-classes")] == 1
+    repeat = _threshold(leads.worst(leads.evidence(scores)[0], ~two), REPEATING)
 
-    now, earlier = leads.evidence(scores)
-    repeat = threshold(leads.worst(now), REPEATING)
-    repeated = np.where(earlier >= repeat, now, -np.inf)
-    # Too few federations reach so far for a quantile, so their tail is taken to be exponential.
-    worst = leads.worst(repeated)
-    start = threshold(worst, SUSPECTING)
-    exclude = round(
-        start + float((worst[worst > start] - start).mean()) * math.log(SUSPECTING / EXCLUDING), 2
+    def repeated(scores: Column) -> Column:
+        now, earlier = leads.evidence(scores)
+        return np.where(earlier >= repeat, now, -np.inf)
+
+    exclude = _tail(leads.worst(repeated(scores), ~two), EXCLUDING)
+    margin = max(0.0, _tail(leads.worst(repeated(scores), two), TWO_CLASS_EXCLUDING) - exclude)
+    scores -= margin * two
+    suspect = _threshold(leads.worst(leads.evidence(scores)[0], ~two), SUSPECTING)
+    scorer = Scorer(
+        follow=_threshold(scores[(leads.draws % 2 == 0) & ~two], FOLLOWING),
+        repeat=repeat,
+        suspect=min(exclude, suspect),
+        exclude=exclude,
+        two_class_margin=round(margin, 2),
+        features=leads.names.tolist(),
+        trees=_boost(leads, leads.draws >= 0),
     )
-    levels = {
-        "follow": threshold(scores[leads.draws % 2 == 0], FOLLOWING),
-        "repeat": repeat,
-        "suspect": min(exclude, threshold(leads.worst(now), SUSPECTING)),
-        "exclude": exclude,
-    }
-    caught = float((leads.worst(repeated, attacked=True) >= exclude).mean())
-    return Scorer(
-        **levels, features=leads.names.tolist(), trees=_boost(leads, leads.draws >= 0)
-    ), caught
+    caught = leads.worst(repeated(scores), leads.draws >= 0, attacked=True) >= exclude
+    return scorer, float(caught.mean())
+
+
+def _threshold(values: Column, share: float) -> float:
+    return round(float(np.quantile(values, 1 - share, method="higher")) + 0.01, 2)
+
+
+def _tail(worst: Column, share: float) -> float:
+    """Too few federations reach so far for a quantile, so their tail is taken to be exponential."""
+    start = _threshold(worst, SUSPECTING)
+    scale = float((worst[worst > start] - start).mean())
+    return round(start + scale * math.log(SUSPECTING / share), 2)

@@ -24,6 +24,7 @@ DEFENSES: dict[str, Callable[[], Defense | None]] = {
     "0.1": lambda: first_release().Sepal(),
 }
 _WITH_DATA = ("sepal+data", "flsad")
+_WITHOUT_MAPS = ("mlp", "vit", "mixer")  # of two resolutions, between which FLSAD distils
 _WORKS, _OVER_FLOOR = 50, 25
 
 
@@ -68,7 +69,10 @@ def run(
             continue
         federation = Federation(draw(part, number), data, oracle=name == "oracle")
         wrapper = first_release().Defended if name == "0.1" else Defended
-        result = federation.play(DEFENSES[name](), name in _WITH_DATA, wrapper)
+        defense = DEFENSES[name]()
+        if isinstance(defense, FLSAD) and federation.draw.model in _WITHOUT_MAPS:
+            defense = FLSAD(attention_weight=0)
+        result = federation.play(defense, name in _WITH_DATA, wrapper)
         line = json.dumps({"label": label, "number": number, **result, **code})
         with _path(part).open("a") as file:
             file.write(line + "\n")

@@ -51,6 +51,8 @@ def thresholds() -> str:
         ("excluded", fitted.exclude, f"{fit.EXCLUDING:.0%} of them"),
     ]
     rows = [[step, f"{level:.2f}", share] for step, level, share in steps]
+    margin = f"{fitted.exclude + fitted.two_class_margin:.2f}"
+    rows.append(["excluded, with two classes", margin, f"{fit.TWO_CLASS_EXCLUDING:.0%} of those"])
     return markdown_table(["step", "evidence", "reached in clean federations by"], rows)
 
 

@@ -13,10 +13,9 @@ from flwr_sepal.inspection.subject import Progress, Subject
 from flwr_sepal.nn.classifier import Classifier, Statistic
 from flwr_sepal.nn.copying import copy_model
 from flwr_sepal.nn.engine import Model
-from flwr_sepal.nn.images import Examples, Stamper
+from flwr_sepal.nn.images import Examples
 from flwr_sepal.nn.outputs import Output
 from flwr_sepal.nn.runtime import seeded, with_gradients
-from flwr_sepal.repair.unlearning import unlearn
 from flwr_sepal.triggers.blocks import strongest_blocks
 from flwr_sepal.triggers.candidates import ANY_WRONG, Patches, Veils, Warps
 from flwr_sepal.triggers.recovered import RecoveredTrigger
@@ -104,10 +103,6 @@ def _treat(subject: Subject, finding: Finding, cycles: int, warped: bool) -> lis
         optimizer, lambda step: min((step + 1) / 10, 1, 3 * (1 - step / total))
     )
 
-    def after_step() -> None:
-        schedule.step()
-        advance()
-
     loss = partial(_loss, classifier, teacher, aims[aims != ANY_WRONG])
     bank: list[RecoveredTrigger] = []
     for _ in range(cycles):
@@ -124,15 +119,22 @@ def _treat(subject: Subject, finding: Finding, cycles: int, warped: bool) -> lis
         with classifier.trainable():
             classifier.eval()
             # A model can keep a warp's backdoor for just those images that are not shifted.
-            batches = _batches(subject.examples, victims, bank, jitter=not warped)
-            unlearn(optimizer, batches, loss, _STAMPED_SHARE, after_step=after_step)
+            for bare, stamped in _batches(subject.examples, victims, bank, jitter=not warped):
+                optimizer.zero_grad()
+                loss(bare, stamped).backward()
+                optimizer.step()
+                schedule.step()
+                advance()
     return bank
 
 
 def _batches(
     examples: Examples, victims: Examples, bank: Sequence[RecoveredTrigger], jitter: bool
-) -> Iterator[tuple[Examples, list[Stamper]]]:
-    """A quarter of each batch is of the `victims`, which may be a single class."""
+) -> Iterator[tuple[Examples, Tensor]]:
+    """Yield a bare batch, and the first of its images with triggers on them.
+
+    A quarter of each batch is of the `victims`, which may be a single class.
+    """
     for _ in range(_TRAINING_STEPS):
         batch = examples.sample(_BATCH)
         extra = victims.sample(len(batch[::4]))
@@ -141,7 +143,9 @@ def _batches(
         if jitter:
             batch.images[1::2] = _jittered(batch.images[1::2])
         picks = torch.randint(len(bank), (_TRIGGERS_A_BATCH,))
-        yield batch, [partial(_amplified, bank[pick]) for pick in picks.tolist()]
+        parts = batch.images[: round(_STAMPED_SHARE * len(batch))].tensor_split(len(picks))
+        stamped = [_amplified(bank[n], part) for n, part in zip(picks.tolist(), parts, strict=True)]
+        yield batch, torch.cat(stamped)
 
 
 def _jittered(images: Tensor) -> Tensor:

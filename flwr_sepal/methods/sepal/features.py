@@ -41,6 +41,7 @@ def of_models(probing: Probing, veils: FaintVeils, contrast: Contrast) -> Featur
     bare, stamped, negated = centred_logits(probing.mean_model, shown)
     gain, shift = moves[0, target].clamp_min(1e-6), (stamped - bare).mean(0)
     return {
+        "two-classes": len(shift) == 2,
         "gain": _log(gain),
         "gain-over-control": _log(gain) - _log(moves[1, other]),
         "gain-over-bare": _log(_over(gain, _rms(contrast.bare))),

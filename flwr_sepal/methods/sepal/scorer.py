@@ -48,11 +48,14 @@ class Scorer(BaseModel):
     """To mark its nodes as suspected."""
     exclude: float
     """To exclude its nodes, in a round that repeats it."""
+    two_class_margin: float
+    """What a score loses with two classes, where holding much of one looks like a trigger."""
     features: list[str]
     trees: Trees
 
     def score(self, features: Mapping[str, float]) -> float:
-        return float(self.trees.scores(np.array([[features[name] for name in self.features]]))[0])
+        (score,) = self.trees.scores(np.array([[features[name] for name in self.features]]))
+        return float(score) - self.two_class_margin * features["two-classes"]
 
 
 @cache

@@ -7,4 +7,5 @@ grid:
   case:
     poison: {attack: poison, defense-options: {test: carry-over}}
     replacement: {attack: replacement, defense-options: {test: carry-over}}
+    replacement-by-size: {attack: replacement}
     replacement-unfiltered: {attack: replacement, defense-options: {test: carry-over, accuracy-filter: false}}
