@@ -99,7 +99,15 @@ def test_trees_by_hand():
 
 def test_what_could_not_be_measured_never_accuses():
     fitted = scorer.shipped()
-    assert fitted.score(dict.fromkeys(fitted.features, float("nan"))) < fitted.follow
+    unmeasured = dict.fromkeys(fitted.features, float("nan"))
+    for two_classes in (0, 1):  # that much is always known
+        assert fitted.score(unmeasured | {"two-classes": two_classes}) < fitted.follow
+
+
+def test_a_lead_scores_lower_with_two_classes():
+    fitted = scorer.shipped()
+    many, two = (dict.fromkeys(fitted.features, 0.5) | {"two-classes": n} for n in (0, 1))
+    assert fitted.score(two) <= fitted.score(many) - fitted.two_class_margin < fitted.score(many)
 
 
 @pytest.mark.slow
