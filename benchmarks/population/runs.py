@@ -13,7 +13,7 @@ from flwr_sepal import FLSAD, Defended, Defense, Sepal
 
 Run = dict[str, Any]
 
-PUBLISHED = "held-out-3"
+PUBLISHED = "held-out-4"
 
 DEFENSES: dict[str, Callable[[], Defense | None]] = {
     "fedavg": lambda: None,

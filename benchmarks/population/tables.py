@@ -111,11 +111,12 @@ class Population:
                 cells += [
                     f"{fmean(self.excess(run, 'attack_success', 'oracle') for run in runs):.0f}"
                 ]
+                cells += [f"{-fmean(self.excess(run, 'accuracy', 'oracle') for run in runs):.1f}"]
                 cells += [rate([self.no_worse(run) for run in self.attacked(label)])]
                 cells += [rate([excluded_honest(self.part, run) for run in runs])]
                 rows.append(self._row(label, cells))
-        header = ["defense", "held", "mean ASR over the floor", "no worse than undefended"]
-        return marked_table([*header, "an honest node excluded"], rows)
+        header = ["defense", "held", "mean ASR over the floor", "mean MA under the oracle's"]
+        return marked_table([*header, "no worse than undefended", "an honest node excluded"], rows)
 
     def by_kind(self) -> str:
         def cell(label: str, belongs: Callable[[Draw], bool]) -> str:
