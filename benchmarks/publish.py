@@ -57,6 +57,7 @@ TABLES: dict[str, Callable[[], str]] = {
     "rivals": lambda: sweep_tables.rivals("flsad"),
     "suda-seeds": lambda: sweep_tables.whole("suda-seeds"),
     "flsad-seeds": sweep_tables.flsad_seeds,
+    "converged": lambda: sweep_tables.whole("converged"),
     "baselines-clean": lambda: sweep_tables.whole("baselines-clean"),
     "flsad-ablation": lambda: sweep_tables.whole("flsad-ablation-small"),
     "scan-outside": lambda: tables.repairs("outside"),
