@@ -66,11 +66,11 @@ def test_every_defense_resumes_to_the_same_result(tiny_data, tmp_path, monkeypat
 
 @pytest.mark.parametrize("attack", ["a3fl", "sleeper"])
 def test_convictions_and_attackers_memory_survive(tmp_path, monkeypatch, attack):
-    settings = {"defense": "sepal", "clients": 12, "per_round": 5, "attackers": 8, "rounds": 5}
+    settings = {"defense": "sepal", "clients": 12, "per_round": 5, "attackers": 8, "rounds": 7}
     settings |= {"attack": attack, "poison_ratio": 0.3}
     if attack == "sleeper":
         settings["attack_options"] = {"patience": 1}
-    cut_off(monkeypatch, "fashion-mnist-sample", tmp_path / "cut", 4, **settings)
+    cut_off(monkeypatch, "fashion-mnist-sample", tmp_path / "cut", 6, **settings)
     assert RunFolder(tmp_path / "cut").rounds()[-1]["repair"]["excluded"]
     resumed = run("fashion-mnist-sample", tmp_path / "cut", resume=True, **settings)
     assert outcome(resumed) == outcome(run("fashion-mnist-sample", tmp_path / "whole", **settings))
