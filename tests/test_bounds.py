@@ -231,6 +231,12 @@ def test_lengths_and_counts_as_uneven_as_the_rest_pass_unchanged():
     assert result == pytest.approx(20 + sum(size**2 for size in sizes) / sum(sizes))
 
 
+def test_a_long_minority_cannot_turn_the_step_against_the_rest():
+    sizes = [0.1, 0.15, 0.2, 0.3, 0.4, -4, -4, -4]
+    (result,), _ = aggregate(BoundedDefense(), sizes, origin=[20.0])
+    assert result > 20.1
+
+
 def test_a_majoritys_long_noise_costs_the_others_no_weight(data):
     strategy = defended()
     Sites(data, shards(data, [80] * 5), 3, noise(0.05)).train(strategy, rounds=1)

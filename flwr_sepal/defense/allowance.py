@@ -3,7 +3,7 @@
 import math
 from collections.abc import Collection
 from dataclasses import dataclass, replace
-from statistics import median_low
+from statistics import median_high, median_low
 
 import torch
 
@@ -49,6 +49,8 @@ class Allowance:
         self.median_length, unequal = median_low(lengths), spread(lengths)
         self.spread = math.sqrt(unequal * (history.spread or unequal))
         self._usual, self._widest = self._usual_lengths(nodes)
+        if self._overruled():
+            self._widest = self._usual
         claims = census.claims(self.voters)
         self._claim = median_low(claims)
         self._ordinary = min(spread(claims), limits.claim ** (2 / _LARGEST)) ** _LARGEST
@@ -79,6 +81,13 @@ class Allowance:
         if 0 < 2 * len(sound) <= len(nodes):
             usual = max(usual, census.anchor.usual(census.lengths_of(sound)))
         return usual, max(usual, census.anchor.capped(wide * usual))
+
+    def _overruled(self) -> bool:
+        """Tell whether the widening would let a few long updates turn the step against most."""
+        census, bound = self._census, self._limits.clip * self._widest
+        directions = torch.stack([census.measures[node].direction for node in self.peers])
+        step = torch.tensor(census.lengths_of(self.peers)).clamp_max(bound) @ directions
+        return median_high(cosine(each, step) for each in directions) < 0
 
     def _overshot(self, history: History) -> bool:
         """Tell whether a large node has taken too long a step: updates grow, and point back."""
