@@ -11,8 +11,10 @@ from torch import nn
 from flwr_sepal import Defended, Sepal
 from flwr_sepal.defense.bounds import BoundedDefense
 from flwr_sepal.flower.arrays import to_record
-from flwr_sepal.methods.sepal import scorer
-from flwr_sepal.methods.sepal.audit import Audit
+from flwr_sepal.inspection.scan import Finding
+from flwr_sepal.inspection.subject import Subject
+from flwr_sepal.methods.sepal import audit, scorer
+from flwr_sepal.methods.sepal.audit import Accusations, Audit, Sighting
 from flwr_sepal.models import cnn
 from flwr_sepal.nn.classifier import Classifier
 from flwr_sepal.nn.engine import Engine
@@ -145,24 +147,39 @@ def test_with_clean_data_a_backdoor_is_removed_though_nobody_can_be_blamed(plain
     assert guarded.scores()[0] > 0.85 * bare.scores()[0]
 
 
+def test_a_backdoor_that_only_suspects_point_to_is_unlearned_for_as_long_as_it_is_taught(
+    plain, monkeypatch
+):
+    with_thresholds(monkeypatch, exclude=1e9)
+    monkeypatch.setattr(audit, "examine", lambda _: Finding(False, None, [], {}, 0.0))
+    clean = plain[1][6][:100]
+    guarded, bare = Sites(plain, clean_data=(clean.images, clean.labels)), Sites(plain)
+    statuses = []
+    for _ in range(6):
+        assert "e" not in guarded.play(2) + bare.play(2)
+        statuses.append(guarded.strategy.record.model)
+    assert statuses[0] == "none found"
+    assert statuses[3:] == ["backdoor removed"] * 3
+    assert guarded.scores()[1] < 0.1 < 0.7 < bare.scores()[1]
+    assert guarded.scores()[0] > bare.scores()[0] - 0.03
+
+
 def test_a_suspect_is_excluded_once_the_audit_confirms_its_class(plain, monkeypatch):
     with_thresholds(monkeypatch, exclude=1e9)
     clean = plain[1][6][:100]
     sites = Sites(plain, defense=Sepal(unlearning=False), clean_data=(clean.images, clean.labels))
-    for _ in range(6):
-        assert "e" not in sites.play(2)
-        if sites.strategy.record.model == "backdoor found":
-            break
-    assert sites.play(2) == "eeaaa"
+    rounds = [(sites.play(2), sites.strategy.record.model) for _ in range(7)]
+    first = [verdicts for verdicts, _ in rounds].index("eeaaa")
+    assert rounds[first - 1] == ("ssaaa", "backdoor found")
 
 
 def test_a_confirmed_class_lapses_once_audits_stop_finding_it():
     classifier = Classifier(cnn((1, 8, 8), 4), (1, 8, 8))
-    given = classifier.weights, classifier, Engine(classifier)
-    audit, few = Audit(confirmed={3: 1}), Examples(torch.rand(4, 1, 8, 8), torch.arange(4))
-    for confirmed in (True, False):
-        audit.run(*given, few, unlearning=False)
-        assert (3 in audit.confirmed) == confirmed
+    few = Subject(classifier, Engine(classifier), Examples(torch.rand(4, 1, 8, 8), torch.arange(4)))
+    kept = Audit(confirmed=[Sighting(3, warped=False, age=9)])
+    for number, confirmed in enumerate((True, False)):
+        kept.run(number, classifier.weights, few, Accusations(), unlearning=False)
+        assert bool(kept.about(3)) == confirmed
 
 
 def test_one_update_cannot_move_the_model_far_by_its_size_or_its_statistics():

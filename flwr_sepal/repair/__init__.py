@@ -1,1 +1,1 @@
-"""Retraction, and the loop that unlearns triggers."""
+"""Take accepted updates back out of a global model."""

@@ -61,10 +61,11 @@ def margins(logits: Tensor, targets: Tensor, labels: Tensor) -> Tensor:
 class Smallest:
     """The objective of the smallest trigger that sends images of other classes to its target.
 
-    A budget grows while its trigger fails, and shrinks while it works.
+    A budget grows while its trigger fails, up to `largest`, and shrinks while it works.
     """
 
     model: Model
+    largest: float = math.inf
     _budgets: list[Tensor] = field(default_factory=list)
 
     def __call__(self, candidates: Candidates, batch: Examples, ease: float) -> Tensor:
@@ -75,7 +76,7 @@ class Smallest:
         shortfall = (_GOAL - success) * victims.any(1)
         change = candidates.pace * ease * torch.where(shortfall > 0, shortfall, 2 * shortfall)
         budgets = candidates.budgets * change.exp()
-        candidates.budgets = budgets.clamp(1e-4, candidates.largest_budget)
+        candidates.budgets = budgets.clamp(1e-4, min(self.largest, candidates.largest_budget))
         self._budgets.append(candidates.budgets)
         return -(functional.softplus(_MARGIN - leads) * victims).sum(1)
 

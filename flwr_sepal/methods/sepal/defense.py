@@ -11,8 +11,9 @@ from pydantic import PositiveInt, PrivateAttr
 
 from flwr_sepal.defense import ModelStatus, Removed, Repair, Round, Verdict, Workbench
 from flwr_sepal.defense.bounds import BoundedDefense
+from flwr_sepal.inspection.subject import Subject
 from flwr_sepal.methods.sepal import scorer, verdicts
-from flwr_sepal.methods.sepal.audit import Audit
+from flwr_sepal.methods.sepal.audit import MOST_IMAGES, Accusations, Audit
 from flwr_sepal.methods.sepal.cases import Case
 from flwr_sepal.methods.sepal.history import Entry, Profiles, entries_of
 from flwr_sepal.methods.sepal.migration import upgraded
@@ -28,7 +29,6 @@ FALSE_ALARMS = Path(__file__).with_name("false-alarms.json")
 """Written by ``python -m benchmarks.population fit``, from the published held-out runs."""
 
 _FEWEST_SEARCHES, _OPENING_ROUNDS = 2, 3
-_CLASSES_A_ROUND = 10  # with more, the audit skips rounds
 _OBEYED = 0.5  # the share of the probes that a trigger sends to its class
 _EXCLUDED_CHANCE = 0.05
 _MOST_EXCLUDED = 0.85  # of the nodes; the threat model allows 80% attackers
@@ -162,17 +162,19 @@ class Sepal(BoundedDefense):
         return sorted(measured, key=lambda each: -each.evidence)
 
     def _confirmed(self, each: Suspicion) -> bool:
-        """A lead must repeat on a fresh round. To exclude most nodes, the model must obey it.
+        """A lead must repeat on a fresh round. To exclude most nodes, the model must obey it,
+        or have shown the audit that backdoor before it was unlearned.
 
-        Where the audit has confirmed a backdoor to its class, suspicion is enough.
+        Where scans alone have confirmed a backdoor to its class, suspicion is enough.
         """
         fitted, lead = scorer.shipped(), each.lead
         if each.earlier is None or each.earlier < fitted.repeat:
             return False
-        if lead.trigger.target in self._audit.confirmed:
+        audited = self._audit.about(lead.trigger.target)
+        if any(backdoor.scanned for backdoor in audited):
             return each.evidence >= fitted.suspect
         majority = 2 * len(lead.nodes) > len(self._known)
-        obeyed = lead.features["model-obedience"] >= _OBEYED
+        obeyed = lead.features["model-obedience"] >= _OBEYED or bool(audited)
         return each.evidence >= fitted.exclude and (obeyed or not majority)
 
     def _rule(self, case: Case, probing: Probing, profiles: Profiles) -> dict[int, Verdict]:
@@ -189,12 +191,19 @@ class Sepal(BoundedDefense):
 
     def purify(self, round: Round, aggregate: Weights) -> Repair:
         retracted = self._settle(round, aggregate)
-        period = math.ceil(round.bench.classifier.classes / _CLASSES_A_ROUND)
-        if not (self.audit and self._clean) or round.number % period:
+        if not (self.audit and self._clean):
             return retracted
-        weights, classifier = retracted.weights or aggregate, round.bench.classifier
+        weights = retracted.weights or aggregate
+        classifier = round.bench.classifier.load(weights)
+        subject = Subject(classifier, self._engine, self._clean.sample(MOST_IMAGES))
+        suspected = [
+            each.lead.trigger
+            for each in self._suspicions.followed
+            if each.earlier is not None and each.evidence >= scorer.shipped().suspect
+        ]
+        accusations = Accusations(suspected, [case.trigger for case in self._cases])
         unlearning = self.unlearning and round.enforced
-        audited = self._audit.run(weights, classifier, self._engine, self._clean, unlearning)
+        audited = self._audit.run(round.number, weights, subject, accusations, unlearning)
         found = audited.model in (ModelStatus.BACKDOOR_FOUND, ModelStatus.BACKDOOR_REMOVED)
         status = retracted.model if retracted.removed and not found else audited.model
         evidence = {**retracted.evidence, **audited.evidence}
