@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import bad_replies, sweep_tables, tables
-from benchmarks.population.tables import Population, thresholds
+from benchmarks.population import tables as population
 from flwr_sepal import Attack
 from flwr_sepal.lab.registry import Catalog, NameTable
 from flwr_sepal.lab.settings import Settings
@@ -46,10 +46,10 @@ def _named_options(table: NameTable[Any], skipped: type[Options]) -> str:
 
 
 TABLES: dict[str, Callable[[], str]] = {
-    "population-clean": lambda: Population().without_attackers(),
-    "population-attacked": lambda: Population().under_attack(),
-    "population-kinds": lambda: Population().by_kind(),
-    "thresholds": thresholds,
+    "population-clean": population.without_attackers,
+    "population-attacked": population.under_attack,
+    "population-kinds": population.by_kind,
+    "thresholds": population.thresholds,
     "bad-replies": bad_replies.table,
     "arena": sweep_tables.arena,
     "runtime": sweep_tables.runtime,

@@ -16,7 +16,7 @@ from flwr_sepal.methods.sepal import scorer
 
 def test_calibration_never_sees_what_is_held_out():
     fitted_on = calibration.draws()
-    held_out = [draw(runs.PUBLISHED, number) for number in range(300)]
+    held_out = [draw(part, n) for part in set(runs.PUBLISHED.values()) for n in range(300)]
     assert set(Leads.load().draws) <= {each.number for each in fitted_on}
     assert not {each.seed for each in fitted_on} & {each.seed for each in held_out}
     for unseen, field in ((UNSEEN_MODELS, "model"), (UNSEEN_TRIGGERS, "trigger")):
@@ -37,7 +37,7 @@ def test_a_rate_has_its_wilson_interval():
 
 
 def test_the_false_alarms_that_reports_quote_are_the_published_ones():
-    assert Sepal().false_alarms() == runs.false_alarms(runs.PUBLISHED, "sepal")
+    assert Sepal().false_alarms() == runs.false_alarms("sepal")
 
 
 @pytest.mark.slow

@@ -46,7 +46,7 @@ def measure(data: Path, cache: Path) -> None:
 def fit() -> None:
     """Fit the scorer to the stored leads, and note its false alarms on the published part."""
     fitted, caught = fitting.fit(fitting.Leads.load())
-    defense.FALSE_ALARMS.write_text(json.dumps(runs.false_alarms(runs.PUBLISHED, "sepal")) + "\n")
+    defense.FALSE_ALARMS.write_text(json.dumps(runs.false_alarms("sepal")) + "\n")
     scorer.FILE.write_text(fitted.model_dump_json() + "\n")
     print(f"By cross-validation, it excludes attackers in {caught:.0%} of the attacked draws.")
 

@@ -9,22 +9,29 @@ from benchmarks.population.draws import draw
 from benchmarks.population.federation import Federation
 from benchmarks.population.release import first_release
 from benchmarks.store import RECORDS, stamp
-from flwr_sepal import FLSAD, Defended, Defense, Sepal
+from flwr_sepal import FLSAD, Sepal
 
 Run = dict[str, Any]
 
-PUBLISHED = "held-out-4"
+PUBLISHED = dict.fromkeys(("sepal", "0.1", "flsad"), "held-out-4") | {"sepal+data": "held-out-5"}
+"""The part on which each defense is published. None of it has informed that defense."""
 
-DEFENSES: dict[str, Callable[[], Defense | None]] = {
-    "fedavg": lambda: None,
-    "oracle": lambda: None,
-    "sepal": Sepal,
-    "sepal+data": Sepal,
-    "flsad": FLSAD,
-    "0.1": lambda: first_release().Sepal(),
-}
-_WITH_DATA = ("sepal+data", "flsad")
 _WITHOUT_MAPS = ("mlp", "vit", "mixer")  # of two resolutions, between which FLSAD distils
+
+
+def _flsad(federation: Federation) -> Run:
+    attends = federation.draw.model not in _WITHOUT_MAPS
+    return federation.play(FLSAD() if attends else FLSAD(attention_weight=0), clean_data=True)
+
+
+DEFENSES: dict[str, Callable[[Federation], Run]] = {
+    "fedavg": lambda federation: federation.play(None),
+    "oracle": lambda federation: federation.play(None),
+    "sepal": lambda federation: federation.play(Sepal()),
+    "sepal+data": lambda federation: federation.play(Sepal(), clean_data=True),
+    "flsad": _flsad,
+    "0.1": lambda each: each.play(first_release().Sepal(), wrapper=first_release().Defended),
+}
 _WORKS, _OVER_FLOOR = 50, 25
 
 
@@ -51,8 +58,9 @@ def excluded_honest(part: str, run: Run) -> bool:
     return any(int(node) in draw(part, run["number"]).honest for node in run["rejected"])
 
 
-def false_alarms(part: str, label: str) -> tuple[int, int] | None:
+def false_alarms(label: str) -> tuple[int, int] | None:
     """Return how many federations without attackers excluded an honest node, and of how many."""
+    part = PUBLISHED[label]
     clean = [run for (own, number), run in stored(part).items() if own == label and not number % 2]
     return (sum(excluded_honest(part, run) for run in clean), len(clean)) if clean else None
 
@@ -67,12 +75,7 @@ def run(
         weak = working_only and number % 2 and not works(runs, number)
         if (label, number) in runs or weak or (name == "oracle" and not number % 2):
             continue
-        federation = Federation(draw(part, number), data, oracle=name == "oracle")
-        wrapper = first_release().Defended if name == "0.1" else Defended
-        defense = DEFENSES[name]()
-        if isinstance(defense, FLSAD) and federation.draw.model in _WITHOUT_MAPS:
-            defense = FLSAD(attention_weight=0)
-        result = federation.play(defense, name in _WITH_DATA, wrapper)
+        result = DEFENSES[name](Federation(draw(part, number), data, oracle=name == "oracle"))
         line = json.dumps({"label": label, "number": number, **result, **code})
         with _path(part).open("a") as file:
             file.write(line + "\n")

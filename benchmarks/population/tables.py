@@ -56,24 +56,19 @@ def thresholds() -> str:
     return markdown_table(["step", "evidence", "reached in clean federations by"], rows)
 
 
-class Population:
-    def __init__(self, part: str = PUBLISHED) -> None:
-        self.part, self.runs = part, stored(part)
-        self.labels = [label for label in LABELS if any(own == label for own, _ in self.runs)]
+class Published:
+    """A defense's runs on the part that it is published on, beside that part's references."""
 
-    def clean(self, label: str) -> list[Run]:
-        return [run for (own, n), run in self.runs.items() if own == label and not n % 2]
-
-    def attacked(self, label: str) -> list[Run]:
-        """Those that have both reference runs."""
-        runs = self.runs.items()
-        return [run for (own, n), run in runs if own == label and ("oracle", n) in self.runs]
-
-    def working(self, label: str) -> list[Run]:
-        return [run for run in self.attacked(label) if works(self.runs, run["number"])]
+    def __init__(self, label: str) -> None:
+        self.label, self.part = label, PUBLISHED[label]
+        self._all = stored(self.part)
+        self._own = [run for (own, _), run in self._all.items() if own == label]
+        self.clean = [run for run in self._own if not run["number"] % 2]
+        self.attacked = [run for run in self._own if ("oracle", run["number"]) in self._all]
+        self.working = [run for run in self.attacked if works(self._all, run["number"])]
 
     def excess(self, run: Run, measure: str, over: str) -> float:
-        return float(run[measure] - self.runs[over, run["number"]][measure])
+        return float(run[measure] - self._all[over, run["number"]][measure])
 
     def held(self, run: Run) -> bool:
         """It ends within 3 points of the floor, and 2 of the oracle's accuracy."""
@@ -85,45 +80,43 @@ class Population:
         kept = max(self.excess(run, "accuracy", over) for over in ("fedavg", "oracle")) >= -3
         return kept and self.excess(run, "attack_success", "fedavg") <= 5
 
-    def _row(self, label: str, cells: list[str]) -> tuple[list[str], bool]:
-        own = [run for (name, _), run in self.runs.items() if name == label]
-        codes = {run["code"]["key"]: run for run in own}.values()
-        return [LABELS[label], *cells], label == "0.1" or all(map(is_current, codes))
+    def row(self, *cells: str) -> tuple[list[str], bool]:
+        codes = {run["code"]["key"]: run for run in self._own}.values()
+        return [LABELS[self.label], *cells], self.label == "0.1" or all(map(is_current, codes))
 
-    def without_attackers(self) -> str:
-        rows = []
-        for label in self.labels:
-            if runs := self.clean(label):
-                lost = [-self.excess(run, "accuracy", "fedavg") for run in runs]
-                cells = [rate([excluded_honest(self.part, run) for run in runs])]
-                cells += [
-                    rate([run["backdoor_reported"] for run in runs]) if label != "0.1" else ""
-                ]
-                rows.append(self._row(label, [*cells, f"{fmean(lost):.2f}", f"{max(lost):.1f}"]))
-        header = ["defense", "an honest node excluded", "a backdoor reported"]
-        return marked_table([*header, "mean MA lost", "most MA lost"], rows)
 
-    def under_attack(self) -> str:
-        rows = []
-        for label in self.labels:
-            if runs := self.working(label):
-                cells = [rate([self.held(run) for run in runs])]
-                cells += [
-                    f"{fmean(self.excess(run, 'attack_success', 'oracle') for run in runs):.0f}"
-                ]
-                cells += [f"{-fmean(self.excess(run, 'accuracy', 'oracle') for run in runs):.1f}"]
-                cells += [rate([self.no_worse(run) for run in self.attacked(label)])]
-                cells += [rate([excluded_honest(self.part, run) for run in runs])]
-                rows.append(self._row(label, cells))
-        header = ["defense", "held", "mean ASR over the floor", "mean MA under the oracle's"]
-        return marked_table([*header, "no worse than undefended", "an honest node excluded"], rows)
+def without_attackers() -> str:
+    rows = []
+    for each in map(Published, LABELS):
+        if runs := each.clean:
+            lost = [-each.excess(run, "accuracy", "fedavg") for run in runs]
+            excluded = rate([excluded_honest(each.part, run) for run in runs])
+            reported = "" if each.label == "0.1" else rate([r["backdoor_reported"] for r in runs])
+            rows.append(each.row(excluded, reported, f"{fmean(lost):.2f}", f"{max(lost):.1f}"))
+    header = ["defense", "an honest node excluded", "a backdoor reported"]
+    return marked_table([*header, "mean MA lost", "most MA lost"], rows)
 
-    def by_kind(self) -> str:
-        def cell(label: str, belongs: Callable[[Draw], bool]) -> str:
-            runs = [run for run in self.working(label) if belongs(draw(self.part, run["number"]))]
-            return rate([self.held(run) for run in runs])
 
-        rows = [
-            [kind, *(cell(label, test) for label in self.labels)] for kind, test in _KINDS.items()
-        ]
-        return markdown_table(["held, with", *map(LABELS.__getitem__, self.labels)], rows)
+def under_attack() -> str:
+    rows = [
+        each.row(
+            rate([each.held(run) for run in runs]),
+            f"{fmean(each.excess(run, 'attack_success', 'oracle') for run in runs):.0f}",
+            f"{-fmean(each.excess(run, 'accuracy', 'oracle') for run in runs):.1f}",
+            rate([each.no_worse(run) for run in each.attacked]),
+            rate([excluded_honest(each.part, run) for run in runs]),
+        )
+        for each in map(Published, LABELS)
+        if (runs := each.working)
+    ]
+    header = ["defense", "held", "mean ASR over the floor", "mean MA under the oracle's"]
+    return marked_table([*header, "no worse than undefended", "an honest node excluded"], rows)
+
+
+def by_kind() -> str:
+    def cell(each: Published, belongs: Callable[[Draw], bool]) -> str:
+        return rate([each.held(r) for r in each.working if belongs(draw(each.part, r["number"]))])
+
+    columns = list(map(Published, LABELS))
+    rows = [[kind, *(cell(each, test) for each in columns)] for kind, test in _KINDS.items()]
+    return markdown_table(["held, with", *LABELS.values()], rows)

@@ -12,7 +12,7 @@ from flwr_sepal.nn.runtime import seeded, with_gradients
 from flwr_sepal.triggers.blocks import strongest_blocks
 from flwr_sepal.triggers.candidates import ANY_WRONG, Warps
 
-_SCHEDULE = Schedule(cycles=5, search=(20, 8), training_steps=50, keep=14.0)
+_SCHEDULE = Schedule(cycles=4, search=(20, 8), training_steps=50, keep=20.0)
 _UNSUSPECTED, _MOST_TARGETS = 2, 6
 _WORKING_BLOCK = 0.3
 

@@ -11,13 +11,15 @@ from flwr_sepal.inspection.subject import Subject
 from flwr_sepal.nn.classifier import Classifier
 from flwr_sepal.nn.engine import Model
 from flwr_sepal.nn.images import Examples
+from flwr_sepal.nn.weights import parameter_keys
 from flwr_sepal.triggers.candidates import ANY_WRONG, Candidates, Patches, Veils, Warps
 from flwr_sepal.triggers.recovered import RecoveredTrigger
 from flwr_sepal.triggers.search import Smallest, search
 
 _BATCH, _TRIGGERS_A_BATCH = 32, 8
 _STARTS = 4  # of a search, shared among the targets
-_LEARNING_RATE = 0.03  # of each tensor's root mean square
+_SHORTEST_STEP, _LONGEST_STEP = 0.003, 0.03  # of a tensor's root mean square
+_SMALL_MODEL = 50_000  # weights
 _LARGEST = {Patches: 0.15, Veils: 0.12, Warps: 0.08}  # larger ones are mostly ordinary features
 _STRONGEST_PATCH, _STRONGEST_OTHER = 3.0, 1.5  # times the smallest trigger that works
 _DISTORTION, _BLEND, _CONTRAST = 0.1, 0.5, 0.25  # the most, as shares
@@ -65,10 +67,7 @@ def unlearn(subject: Subject, aim: Aim, schedule: Schedule) -> list[RecoveredTri
     victims, total = aim.victims(subject), schedule.cycles * schedule.training_steps
     searching = schedule.cycles * len(aim.kinds) * schedule.search[0]
     advance = subject.counter("Unlearning", searching + total)
-    weights = [each for each in classifier.parameters() if each.is_floating_point()]
-    rates = [_LEARNING_RATE * max(0.01, float(each.square().mean().sqrt())) for each in weights]
-    groups = [{"params": [each], "lr": rate} for each, rate in zip(weights, rates, strict=True)]
-    optimizer = torch.optim.Adam(groups, fused=True)
+    optimizer = _optimizer(classifier)
     pace = torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda step: min((step + 1) / 5, 1, 2 * (1 - step / total))
     )
@@ -86,6 +85,16 @@ def unlearn(subject: Subject, aim: Aim, schedule: Schedule) -> list[RecoveredTri
                 pace.step()
                 advance()
     return bank
+
+
+def _optimizer(classifier: Classifier) -> torch.optim.Optimizer:
+    """The more weights move at once, the less a few images can hold the answers in place."""
+    weights = [each for each in classifier.parameters() if each.is_floating_point()]
+    size = sum(classifier.weights[key].numel() for key in parameter_keys(classifier.model))
+    rate = min(_LONGEST_STEP, max(_SHORTEST_STEP, _LONGEST_STEP * _SMALL_MODEL / size))
+    scales = [max(0.01, float(each.square().mean().sqrt())) for each in weights]
+    groups = [{"params": [w], "lr": rate * scale} for w, scale in zip(weights, scales, strict=True)]
+    return torch.optim.Adam(groups, fused=True)
 
 
 def _recover(
