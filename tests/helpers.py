@@ -74,9 +74,10 @@ def content(weights, examples=10, **metrics):
     )
 
 
-def play_round(strategy, origin, contents, number=1):
+def play_round(strategy, origin, contents, number=1, connected=()):
     """Answer one round with a content for each node id. Returns the new weights, or None."""
-    sent = strategy.configure_train(number, to_record(origin), ConfigRecord(), Nodes(contents))
+    nodes = Nodes(connected or contents)
+    sent = strategy.configure_train(number, to_record(origin), ConfigRecord(), nodes)
     sent = {message.metadata.dst_node_id: message for message in sent}
     replies = [Message(copy.deepcopy(c), reply_to=sent[node]) for node, c in contents.items()]
     arrays, _ = strategy.aggregate_train(number, replies)

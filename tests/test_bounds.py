@@ -100,9 +100,9 @@ class Sites:
         return 100 * float((model(test.images).argmax(1) == test.labels).float().mean()), rejected
 
 
-def answer(strategy, origin, sent, number):
+def answer(strategy, origin, sent, number, connected=()):
     contents = {node: content(*reply) for node, reply in sent.items()}
-    return play_round(strategy, origin, contents, number) or origin
+    return play_round(strategy, origin, contents, number, connected) or origin
 
 
 def shards(data, sizes, by_label=False):
@@ -205,6 +205,28 @@ def test_rarely_sampled_sites_of_uneven_size_train_as_under_fedavg(data):
 def test_rarely_sampled_reversers_lose_their_weight_at_first_sight(data):
     sites = Sites(data, shards(data, [120] * 30), 9, scaled(-1), per_round=8)
     assert sites.train(defended())[0] > sites.train(without_bad=True)[0] - 3 > sites.train()[0]
+
+
+@pytest.mark.parametrize("tamper", [scaled(-10), noise(0.003)])
+def test_a_minority_that_fills_most_of_a_sample_does_not_count(data, tamper):
+    """6 of 20 nodes sabotage. Round 1 samples one of them, and round 2 all."""
+    sites = Sites(data, shards(data, [160] * 20), 6, tamper, recipe=Adam(1, 40, 0.003))
+    strategy = defended()
+    with seeded("start"):
+        weights = snapshot(Net())
+    for number, sample in enumerate([range(5, 13), range(8)], 1):
+        sent = sites.replies(weights, number)
+        weights = answer(strategy, weights, {node: sent[node] for node in sample}, number, sent)
+    counted = [strategy.record.verdicts[n].evidence.get("examples-counted", 0) for n in range(8)]
+    assert sum(counted[:6]) < 0.05 * sum(counted[6:])
+
+
+def test_nodes_that_lost_their_weight_still_hold_the_anchor(data):
+    sites = Sites(data, shards(data, [160] * 10), 8, scaled(-10), recipe=Adam(1, 40, 0.003))
+    sites.train(strategy := defended(), rounds=1)
+    honest = strategy.record.verdicts[9].evidence
+    assert honest["examples-counted"] < 10
+    assert strategy.record.verdicts[0].evidence["clip-bound"] < 7 * honest["norm"]
 
 
 @pytest.mark.parametrize("by_label", [False, True])

@@ -1,9 +1,12 @@
 """The estimate of which nodes reverse their updates."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch import nn
 from torch.nn import functional
 
 from flwr_sepal.defense.conduct import Conduct
@@ -15,7 +18,9 @@ cosines = st.floats(-1, 1)
 
 def seen(sharpening=0.0, skew=0.0, response=None, direction=(0.0, 0.0), evidence=0.0):
     direction = functional.normalize(torch.tensor(direction), dim=0)
-    return Conduct(direction, torch.zeros(2), 1.0, sharpening, skew, response, evidence=evidence)
+    return Conduct(
+        direction, torch.zeros(2), 1.0, sharpening, skew, response=response, evidence=evidence
+    )
 
 
 def weights(conducts, earlier=None, two_classes=False):
@@ -36,6 +41,36 @@ def test_a_reversal_negates_each_sign(rows, seed):
     assert reverse.sharpening == pytest.approx(-plain.sharpening, abs=1e-5)
     assert reverse.skew == pytest.approx(-plain.skew, abs=1e-5)
     assert rows > 2 or plain.skew == 0
+
+
+def balances(optimizer, norm=nn.Identity, **options):
+    """Of an update, its reversal, and its reversal at ten times the length."""
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Conv1d(4, 24, 3), norm(24), nn.ReLU(), nn.Flatten(), nn.Linear(72, 2))
+    start = {key: value.detach().clone() for key, value in model.named_parameters()}
+    inputs, steps = torch.randn(64, 4, 5), optimizer(model.parameters(), 0.01, **options)
+    for _ in range(20):
+        steps.zero_grad()
+        functional.cross_entropy(model(inputs), (inputs[:, 0, 0] > 0).long()).backward()
+        steps.step()
+    ruler, end = Ruler(start, list(start), 0), model.state_dict()
+    scaled = ({key: start[key].lerp(end[key], scale) for key in start} for scale in (1, -1, -10))
+    return [ruler.measure(weights).balance for weights in scaled]
+
+
+@pytest.mark.parametrize("norm", [nn.Identity, nn.BatchNorm1d])
+@pytest.mark.parametrize("options", [{}, {"momentum": 0.9, "weight_decay": 0.005}])
+def test_the_balance_tells_sgd_from_its_reversal_with_no_other_node(norm, options):
+    assert balances(torch.optim.SGD, norm, **options) == pytest.approx([1, -1, -1], abs=0.2)
+
+
+def test_the_balance_says_nothing_of_adam():
+    assert balances(torch.optim.Adam) == pytest.approx([0, 0, 0], abs=0.05)
+
+
+def test_a_majority_whose_balance_is_reversed_loses_its_weight():
+    conducts = [replace(seen(), balance=each) for each in (-0.9, -0.9, -0.9, 0.9)]
+    assert weights(conducts, two_classes=True) == [0, 0, 0, 1]
 
 
 @given(
@@ -63,7 +98,7 @@ def test_a_sign_that_varies_among_honest_nodes_accuses_nobody():
 def test_earlier_rounds_outweigh_a_sample_of_mostly_reversers():
     honest, reverser = seen(0.4, 0.3), seen(-0.4, -0.3)
     earlier = moments([honest] * 7 + [reverser] * 3)
-    absent = [seen(evidence=8)] * 7 + [seen(evidence=-8)] * 3
+    absent = [8] * 7 + [-8] * 3
     found = standings(dict(enumerate([reverser] * 8 + [honest] * 2)), absent, earlier, False)
     assert [each.evidence > 0 for each in found.values()] == [False] * 8 + [True] * 2
 

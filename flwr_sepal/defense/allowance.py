@@ -69,7 +69,8 @@ class Allowance:
     def _usual_lengths(self, nodes: Collection[int]) -> tuple[float, float]:
         """Return the usual length, and the same widened by how much lengths evidently differ.
 
-        A majority that climbs or sends noise cannot be refused, but must not slow the rest.
+        A majority that climbs or sends noise cannot be refused, but must not slow the rest. The
+        nodes that have lost weight still hold the anchor, since they may be the honest ones.
         """
         census = self._census
         lengths = census.lengths_of(self.voters)
@@ -80,6 +81,7 @@ class Allowance:
         ]
         if 0 < 2 * len(sound) <= len(nodes):
             usual = max(usual, census.anchor.usual(census.lengths_of(sound)))
+        usual = min(usual, census.anchor.ceiling(census.lengths_of(nodes)))
         return usual, max(usual, census.anchor.capped(wide * usual))
 
     def _overruled(self) -> bool:
@@ -101,7 +103,8 @@ class Allowance:
     def _tensor_shares(self) -> torch.Tensor:
         """Each tensor's part in the voters' lengths, or in the model's size if that is more."""
         census, sizes = self._census, self._census.ruler.sizes
-        shares = torch.stack([census.measures[n].lengths / census.lengths[n] for n in self.voters])
+        voters = [n for n in self.voters if not census.measures[n].noise] or self.voters
+        shares = torch.stack([census.measures[n].lengths / census.lengths[n] for n in voters])
         return shares.median(0).values.maximum((sizes / sizes.sum()).sqrt())
 
     def _promoted(self, node: int) -> Member:

@@ -33,7 +33,11 @@ class Anchor:
 
     def usual(self, sizes: Collection[float], slack: float = 1.0) -> float:
         """Return the median times `slack`, as far as the centre and the peak allow."""
-        return min(slack * median_low(sizes), _NEAR * self._held(sizes))
+        return min(slack * median_low(sizes), self.ceiling(sizes))
+
+    def ceiling(self, sizes: Collection[float]) -> float:
+        """Return the most that the centre and the peak allow a usual size to be."""
+        return _NEAR * min(self.centre(sizes), self.peak or math.inf)
 
     def capped(self, size: float) -> float:
         """Return a size, as far as the peak allows."""
@@ -42,11 +46,8 @@ class Anchor:
     def after(self, sizes: Collection[float], least_peak: float) -> Self:
         """Follow a round's accepted sizes. Toward their median, the level sinks only slowly."""
         centre = self.centre(sizes)
-        level = min(centre, max(self.usual(sizes), _FALL * centre), _NEAR * self._held(sizes))
+        level = min(centre, max(self.usual(sizes), _FALL * centre), self.ceiling(sizes))
         return type(self)(level, max(level, self.peak or least_peak))
-
-    def _held(self, sizes: Collection[float]) -> float:
-        return min(self.centre(sizes), self.peak or math.inf)
 
 
 def spread(sizes: Collection[float]) -> float:

@@ -94,7 +94,8 @@ class Bounds:
 
     def _remember_sizes(self, accepted: Allowance) -> None:
         census, history = self._census, self._history
-        lengths = census.lengths_of(accepted.voters)
+        centre = census.anchor.centre(census.lengths_of(accepted.updates))
+        lengths = [min(length, centre) for length in census.lengths_of(accepted.voters)]
         history.length = census.anchor.after(lengths, _LEAST_PEAK * census.ruler.norm)
         history.buffers = {k: b.anchor_after(accepted.peers) for k, b in census.buffers.items()}
         history.levelled_until, history.spread = accepted.levelled_until, accepted.spread

@@ -75,6 +75,8 @@ class Census:
         self.members = {node: self._member(node, history.members.get(node)) for node in self.sent}
         # They count toward medians, so that an unlucky sample changes little.
         self._absent = [each for node, each in history.members.items() if node not in self.sent]
+        connected = round.federation.nodes() if round.federation else []
+        self._unseen = len(set(connected) - history.members.keys() - self.sent.keys())
 
     def lengths_of(self, nodes: Collection[int]) -> list[float]:
         return [self.lengths[node] for node in nodes]
@@ -93,18 +95,25 @@ class Census:
         size = self.sent[node].examples / usual
         return size if 1 < size <= _ABSURD_CLAIM else 1.0
 
+    def mostly_trained(self, nodes: Collection[int]) -> bool:
+        """Tell whether training shows in one of these updates, and in most nodes' latest."""
+        present = [self.members[node].conduct.trained for node in nodes]
+        trained = present + [member.conduct.trained for member in self._absent]
+        return any(present) and 2 * sum(trained) > len(trained)
+
     def standings(self, nodes: Collection[int]) -> dict[int, Standing]:
         """Noise shows nothing of how training looks, so it must not outvote those that train."""
         trained = any(self.measures[node].trained for node in nodes)
         telling = (node for node in nodes if not (trained and self.measures[node].noise))
         conducts = {node: self.members[node].conduct for node in telling}
-        absent = [member.conduct for member in self._absent]
+        absent = [member.conduct.evidence for member in self._absent] + [0.0] * self._unseen
         found = standings(conducts, absent, self._moments, self.ruler.two_classes)
         return {node: found.get(node, UNKNOWN) for node in nodes}
 
     def _member(self, node: int, earlier: Member | None) -> Member:
         its = self.measures[node]
-        seen = Conduct(its.direction, self.ruler.position, its.length, its.sharpening, its.skew)
+        signs = its.sharpening, its.skew, its.balance
+        seen = Conduct(its.direction, self.ruler.position, its.length, *signs, its.trained)
         if earlier is None:
             return Member(seen)
         return replace(earlier, conduct=earlier.conduct.after(seen, self.ruler.two_classes))

@@ -34,6 +34,8 @@ class Conduct:
     length: float
     sharpening: float = 0.0
     skew: float = 0.0
+    balance: float = 0.0
+    trained: bool = False
     response: float | None = None
     """None until the node has been seen twice."""
     climb: float = 0.0
@@ -67,9 +69,9 @@ class Conduct:
         )
 
     @property
-    def signs(self) -> tuple[float, float, float, float]:
+    def signs(self) -> tuple[float, ...]:
         """What a reversal negates. The first is the vote that every node has."""
-        return 1.0, self.sharpening, self.skew, self.response or 0.0
+        return 1.0, self.sharpening, self.skew, self.balance, self.response or 0.0
 
     @property
     def climbs(self) -> bool:

@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from flwr_sepal.defense import signs
 from flwr_sepal.defense.conduct import cosine
 from flwr_sepal.nn.weights import Weights
 
 _BUCKETS = 4093  # a prime, so that the rows of a layer do not fall into the same buckets
 _LEAST_SCALE = 0.02  # of a weight, for models that start at zero
 _BLOCK, _MOST_OUTPUTS = (32, 512), 1000  # rows and columns, and rows, that are read
-_LEAST_PAIRS, _MANY_OUTPUTS = 200, 10  # of rows
+_LEAST_PAIRS = 200  # of rows
 _LEAST_ERASED, _LEAST_SHRUNK = 16, 1000  # weights of a layer, and of a model
 _NOISE, _TRAINED = 1.3, 2.0  # of `Measures.structure`
 _TOWARD_ZERO, _SHRUNK = -0.9, 0.25  # a cosine with the model; a share of its norm
@@ -34,6 +35,8 @@ class Measures:
     """How directly the update widens the gaps between the output layer's rows, as a cosine."""
     skew: float
     """From 1, if each input of that layer comes to speak for one class, to -1, if against one."""
+    balance: float
+    """From 1, if it keeps that layer and the one before in balance as SGD does, to -1."""
     erased: str
     """What the update set to zero, or moved straight toward it, if anything."""
 
@@ -66,6 +69,8 @@ class Ruler:
         self.norm = max(float(self._rows.norm()), _LEAST_SCALE * math.sqrt(count))
         self.position = self._sketch()
         self._output = next((key for key in reversed(keys) if model[key].ndim > 1), None)
+        depth = keys.index(self._output) + 1 if self._output else 0
+        self._up_to_output = [model[key] for key in keys[:depth]]
         # Then all that sites differ in may lie along one direction, with either sign.
         self.two_classes = self._output is not None and len(model[self._output]) <= 2
 
@@ -78,8 +83,9 @@ class Ruler:
         direction = functional.normalize(self._sketch().double(), dim=0, eps=1e-30).float()
         erased = self._erased(weights, float(lengths.norm()), direction)
         rows, change = self._output_layer(weights)
-        sharpening, skew = _sharpening(rows, change), _skew(change)
-        return Measures(lengths, direction, _structure(changes), sharpening, skew, erased)
+        balance = signs.balance(self._up_to_output, changes[: len(self._up_to_output)])
+        shown = signs.sharpening(rows, change), signs.skew(change), balance
+        return Measures(lengths, direction, _structure(changes), *shown, erased)
 
     def _output_layer(self, weights: Weights) -> tuple[Tensor, Tensor]:
         """Return its weights and their change, less what all classes share."""
@@ -105,24 +111,6 @@ class Ruler:
     def _sketch(self) -> Tensor:
         """A count sketch: it keeps inner products, with an error of about 0.016 in a cosine."""
         return self._signs @ self._rows
-
-
-def _sharpening(rows: Tensor, change: Tensor) -> float:
-    """Training makes a model surer of its answers. What acts on the layer's mean input is left
-    out, since it only shifts the classes' shares toward the node's own."""
-    if len(rows) > 2:
-        mean = functional.normalize(change.abs().sum(0), dim=0, eps=1e-30)
-        change = change - (change @ mean).outer(mean)
-    return cosine(change.flatten(), rows.flatten())
-
-
-def _skew(change: Tensor) -> float:
-    """An example raises one class and lowers the others a little, the more evidently the fewer
-    classes its node holds. This is the columns' mean skewness. With few rows, much is chance."""
-    if len(change) <= 2:
-        return 0.0
-    cubes = functional.normalize(change, dim=0, eps=1e-30).pow(3).sum(0)
-    return float(cubes.mean()) * min(1, len(change) / _MANY_OUTPUTS)
 
 
 def _structure(changes: Iterable[Tensor]) -> float | None:

@@ -41,7 +41,7 @@ def _by_erasure(census: Census, nodes: list[int]) -> Refusals:
 
 def _by_noise(census: Census, nodes: list[int]) -> Refusals:
     """Where most nodes add noise for privacy, none is singled out."""
-    if 2 * sum(census.measures[node].trained for node in nodes) > len(nodes):
+    if census.mostly_trained(nodes):
         for node in nodes:
             if census.measures[node].noise:
                 yield node, _sabotage("its update is noise, with no sign of training")

@@ -16,12 +16,12 @@ from torch import Tensor
 
 from flwr_sepal.defense.conduct import CLEAR, DOUBTED, Conduct
 
-# A column for each of the vote, sharpening, skew, response and agreement.
+# A column for each of the vote, sharpening, skew, balance, response and agreement.
 _WEIGHTS = {
-    False: torch.tensor([0.0, 2.2, 1.6, 2.8, 2.0]),
-    True: torch.tensor([0.0, 1.0, 0.0, 1.4, 0.0]),  # honest sites may hold opposite classes
+    False: torch.tensor([0.0, 2.2, 1.6, 0.0, 2.8, 2.0]),
+    True: torch.tensor([0.0, 1.0, 0.0, 0.0, 1.4, 0.0]),  # sites may hold opposite classes
 }
-_EXPECTED = torch.tensor([0.0, 0.0, 2.0, -3.2])  # log-odds a unit, in any federation
+_EXPECTED = torch.tensor([0.0, 0.0, 2.0, 10.0, -3.2])  # log-odds a unit, in any federation
 _PRIOR, _NAMED, _SUREST = 1.2, -8.0, 15.0  # log-odds
 _FADING, _PASSES = 0.8, 3
 _LEAST_VARIANCE, _LEAST_WEIGHT = 0.05**2, 0.01
@@ -44,7 +44,7 @@ class Standing:
     """Whether it is so evidently reversed, and has climbed for so long, that it may be told so."""
 
 
-UNKNOWN = Standing(0.0, torch.zeros(3, 5), 1.0, supported=False, reversed=False)
+UNKNOWN = Standing(0.0, torch.zeros(3, 6), 1.0, supported=False, reversed=False)
 
 
 def moments_after(earlier: Tensor | None, latest: Sequence[Tensor]) -> Tensor:
@@ -61,34 +61,36 @@ def inverted(moments: Tensor) -> bool:
 
 def standings(
     conducts: Mapping[int, Conduct],
-    absent: Sequence[Conduct],
+    absent: Sequence[float],
     earlier: Tensor | None,
     two_classes: bool,
 ) -> dict[int, Standing]:
-    """Only a node that stands below the median one, the `absent` included, can lose weight.
+    """Only a node that stands below the median one can lose weight. `absent` holds the evidence of
+    those outside the round.
 
-    So whatever a minority sends, half of the nodes count in full.
+    So whatever a minority sends, half of the nodes count in full, unless their own balance is off.
     """
     present = list(conducts.values())
     signs = torch.tensor([each.signs for each in present])
-    known = torch.ones(len(present), 5)
-    known[:, 3] = torch.tensor([each.response is not None for each in present])
+    known = torch.ones(len(present), 6)
+    known[:, -2] = torch.tensor([each.response is not None for each in present])
     directions = torch.stack([each.direction for each in present])
     cosines = directions @ directions.T
     evidence = own = signs @ _EXPECTED + _FADING * torch.tensor([c.evidence for c in present])
     for _ in range(_PASSES):
         beliefs = torch.tanh((evidence + _PRIOR) / 2)
-        values = torch.cat([signs, _agreements(cosines * beliefs)[:, None]], 1)
+        values = torch.cat([signs, _agreements(cosines, beliefs)[:, None]], 1)
         moments = torch.stack([known, beliefs[:, None] * values, values.square()], 1)
         count, total, squares = (moments_after(earlier, moments.unbind()) - moments).unbind(1)
         usual = total / (count + 1)
         variance = (squares / (count + 1) - usual.square()).clamp_min(0) + _LEAST_VARIANCE
         evidence = own + (values * usual / variance).asinh() @ _WEIGHTS[two_classes]
     evidence = evidence.clamp(-_SUREST, _SUREST)
-    bar = min(-_PRIOR, median_high([*evidence.tolist(), *(each.evidence for each in absent)]))
+    bar = min(-_PRIOR, median_high([*evidence.tolist(), *absent]))
     found = {}
     for row, (node, conduct) in enumerate(conducts.items()):
-        margin = float(evidence[row]) - bar
+        # The others cannot affect a balance, so against that a node needs no shelter.
+        margin = float(evidence[row]) - bar + (bar + _PRIOR) * max(0, -conduct.balance)
         sharpens = conduct.sharpening > _SLIGHT
         trains = values[row, -1] > CLEAR or (sharpens and conduct.restores)
         found[node] = Standing(
@@ -101,7 +103,7 @@ def standings(
     return found
 
 
-def _agreements(cosines: Tensor) -> Tensor:
-    """Return each row's high median, without its diagonal."""
-    others = cosines.clone().fill_diagonal_(math.nan)
-    return -(-others).nanmedian(1).values.nan_to_num()
+def _agreements(cosines: Tensor, beliefs: Tensor) -> Tensor:
+    """Return each node's mean cosine with the others, in which one in doubt counts for little."""
+    others = beliefs.repeat(len(beliefs), 1).fill_diagonal_(0)
+    return (cosines * others).sum(1) / max(1, len(beliefs) - 1)
