@@ -112,6 +112,12 @@ def test_camps_that_were_mixed_up_are_noticed():
     assert not inverted(camps(15))
 
 
+@pytest.mark.parametrize(("sharpening", "doubted"), [(-0.3, True), (0.3, False)])
+def test_a_majority_that_climbs_is_doubted_if_it_also_blunts_the_model(sharpening, doubted):
+    most, rest = seen(sharpening, response=0.3, evidence=15), seen(-sharpening, response=-0.3)
+    assert inverted(moments([most] * 5 + [rest] * 3)) == doubted
+
+
 @pytest.mark.parametrize("pushed", [0.0, 3.0])
 def test_a_node_that_eases_off_after_its_own_long_push_does_not_climb(pushed):
     """The model moved 2 its way. With a push of 3, the other nodes' part of that was -1."""

@@ -53,10 +53,10 @@ def moments_after(earlier: Tensor | None, latest: Sequence[Tensor]) -> Tensor:
 
 
 def inverted(moments: Tensor) -> bool:
-    """Tell whether the two camps were mixed up: the believed one is the smaller, and the signs that
-    hold in any federation do not make up for that."""
+    """Tell whether the two camps were mixed up: the signs that hold in any federation speak against
+    the believed one. A new network's honest majority can climb too, but it sharpens the model."""
     sums = moments[1, :-1]
-    return bool(sums[0] < 0 and _PRIOR * sums[0] + sums @ _EXPECTED < 0)
+    return bool(min(sums[0], sums[1]) < 0 and _PRIOR * sums[0] + sums @ _EXPECTED < 0)
 
 
 def standings(
