@@ -79,13 +79,10 @@ def runtime() -> str:
 
 
 def flsad_seeds() -> str:
-    """FLSAD beside the gauntlet's reference runs of the same seeds."""
+    """FLSAD beside the reference runs of the same seeds."""
     rows, spell = [], MEASURES["ASR"].spell
     for scenario, defenses in _stored("flsad-seeds").scenarios.items():
-        runs, reference = (
-            defenses["flsad"],
-            _stored("gauntlet-seeds").scenarios[scenario][REFERENCE],
-        )
+        runs, reference = defenses["flsad"], defenses[REFERENCE]
         lost = [reference[seed]["main_accuracy"] - runs[seed]["main_accuracy"] for seed in runs]
         cells = [_figures(runs, "MA"), spell(column(runs, "ASR")), _figures(reference, "ASR")]
         worst = f"{max(lost):.1f}" if lost else "not run"

@@ -59,13 +59,13 @@ class _Residual(nn.Module):
         return nn.functional.relu(self.body(images) + self.shortcut(images))
 
 
-def resnet(depths: Sequence[int], shape: Shape, classes: int) -> nn.Module:
+def resnet(depths: Sequence[int], width: int, shape: Shape, classes: int) -> nn.Module:
     """ResNet (He et al., 2016) with the 3x3 stem that small images call for."""
-    layers = [*_convolution(shape[0], 64), nn.ReLU(inplace=True)]
-    channels = 64
+    layers = [*_convolution(shape[0], width), nn.ReLU(inplace=True)]
+    channels = width
     for stage, depth in enumerate(depths):
         for _ in range(depth):
-            outputs = 64 << stage
+            outputs = width << stage
             layers.append(_Residual(channels, outputs, stride=outputs // channels))
             channels = outputs
     head = [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(channels, classes)]
@@ -96,9 +96,9 @@ class BuiltIn:
         return self.build(shape, classes)
 
 
-def _resnet(*depths: int) -> BuiltIn:
-    summary = f"ResNet-{2 * sum(depths) + 2}, with a 3x3 stem for small images."
-    return BuiltIn(partial(resnet, depths), summary, "He et al., 2016")
+def _resnet(*depths: int, width: int = 64) -> BuiltIn:
+    summary = f"ResNet-{2 * sum(depths) + 2}, with a 3x3 stem of {width} channels for small images."
+    return BuiltIn(partial(resnet, depths, width), summary, "He et al., 2016")
 
 
 def _vgg(*stages: Sequence[int]) -> BuiltIn:
@@ -109,6 +109,7 @@ def _vgg(*stages: Sequence[int]) -> BuiltIn:
 MODELS = {
     "cnn": BuiltIn(cnn, "Three convolution blocks and a dense layer; quick on a CPU."),
     "lenet": BuiltIn(lenet, "LeNet-5 with ReLU and no BatchNorm.", "LeCun et al., 1998"),
+    "resnet8": _resnet(1, 1, 1, width=16),
     "resnet10": _resnet(1, 1, 1, 1),
     "resnet18": _resnet(2, 2, 2, 2),
     "resnet34": _resnet(3, 4, 6, 3),

@@ -134,7 +134,7 @@ def test_recovery_removes_a_backdoor_that_fine_tuning_leaves(fashion):
 
     def purified(defense):
         defense.prepare(bench)
-        repair = defense.purify(Round(1, {}, [], bench), snapshot(model))
+        repair = defense.purify(Round(1, snapshot(model), [], bench), snapshot(model))
         success = (bench.classifier.load(repair.weights).predict(victims) == 7).float().mean()
         return success, bench.classifier.accuracy(test), repair.evidence["suspects"]
 

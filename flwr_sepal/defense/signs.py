@@ -56,6 +56,6 @@ def balance(weights: Sequence[Tensor], changes: Sequence[Tensor]) -> float:
 
 def _products(weight: Tensor, change: Tensor, units: int) -> Tensor:
     """Return each unit's <w, d>, -|d|^2 / 2 and |w|^2."""
-    w, d = weight.reshape(units, -1).double(), change.reshape(units, -1).double()
+    w, d = weight.reshape(units, -1).float(), change.reshape(units, -1)
     dot = torch.linalg.vecdot
-    return torch.stack([dot(w, d), -dot(d, d) / 2, dot(w, w)])
+    return torch.stack([dot(w, d), -dot(d, d) / 2, dot(w, w)]).double()

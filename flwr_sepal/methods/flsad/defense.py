@@ -1,6 +1,8 @@
 """FLSAD: purify the aggregate by self-attention distillation on recovered triggers."""
 
+import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Annotated
 
 import torch
@@ -12,15 +14,18 @@ from flwr_sepal.errors import gathered
 from flwr_sepal.methods.flsad.attention import stage_outputs
 from flwr_sepal.methods.flsad.distillation import unlearn
 from flwr_sepal.methods.flsad.generators import TriggerGenerators
+from flwr_sepal.methods.flsad.rectangles import Rectangles, find_rectangles
 from flwr_sepal.methods.flsad.samples import TriggerSamples
 from flwr_sepal.nn.classifier import Classifier
-from flwr_sepal.nn.engine import Engine
+from flwr_sepal.nn.engine import Engine, Model
 from flwr_sepal.nn.images import Examples, on_grey
-from flwr_sepal.nn.weights import Weights, snapshot
+from flwr_sepal.nn.weights import Weights, rescale, snapshot
 from flwr_sepal.options import Fraction
 
 _FADING = 1.01  # a label's lowest ratio grows by this each round
 _TREATED = 6  # the survey's triggers are unlearned too, of so many of the cheapest labels
+_RECTANGLES, _FORGETTING = 3, 0.9  # how many are remembered; a factor on their scores each round
+_RECTANGLE_IMAGES = 6
 _LABELS_A_SURVEY = 32  # more are surveyed in turn, which bounds memory
 
 
@@ -47,15 +52,19 @@ class FLSAD(Defense):
     """A staircase is trained at each of these fractions of the resolution."""
     size_weight: PositiveFloat = 0.04
     """The price of one pixel of mask at grain 1, which keeps recovered triggers small."""
+    extrapolation: Annotated[float, Field(ge=1)] = 3.0
+    """Recover triggers with the round's step this many times as long. The paper's is 1."""
+    rectangle_share: Fraction = 0.3
+    """The part of the unlearned triggers that are plain rectangles. The paper's is 0."""
     survey_steps: PositiveInt = 20
     """Generator steps for every label, each round."""
-    suspects: PositiveInt = 3
+    suspects: PositiveInt = 2
     """How many labels, those that have been cheapest to force, get the whole staircase."""
-    cycles: PositiveInt = 1
+    cycles: PositiveInt = 2
     """How often a round alternates between recovery and distillation."""
-    recovery_steps: PositiveInt = 25
+    recovery_steps: PositiveInt = 15
     """Generator steps for each suspect in a cycle."""
-    distillation_steps: PositiveInt = 100
+    distillation_steps: PositiveInt = 50
     """Training steps in a cycle."""
     learning_rate: PositiveFloat = 0.015
     """Of the distillation."""
@@ -68,6 +77,7 @@ class FLSAD(Defense):
     _clean: Examples = PrivateAttr()
     _engine: Engine = PrivateAttr()
     _lowest: dict[int, float] = PrivateAttr(default_factory=dict)
+    _rectangles: Rectangles | None = PrivateAttr(None)
 
     @property
     def needs_updates(self) -> bool:
@@ -101,13 +111,14 @@ class FLSAD(Defense):
             for _ in range(self.cycles):
                 self._unlearn(classifier, None)
             return Repair(snapshot(classifier.model), {"suspects": list[int]()})
-        costs, found = self._survey(classifier)
+        costs, found = self._survey(classifier, self._ahead(round))
         suspects = self._choose(costs.tolist())
         found = found.leading_to([*suspects, *costs.argsort()[:_TREATED].tolist()])
         for _ in range(self.cycles):
-            stairs = self._recover(classifier, suspects, self.thresholds, self.recovery_steps)[1]
+            model, steps = self._ahead(round), self.recovery_steps
+            stairs = self._recover(classifier, model, suspects, self.thresholds, steps)[1]
             found = TriggerSamples.join([stairs, found])
-            self._unlearn(classifier, found)
+            self._unlearn(classifier, self._with_rectangles(round, model, found))
         removed = []
         for label in suspects:
             own = found.leading_to([label])
@@ -115,6 +126,27 @@ class FLSAD(Defense):
             removed.append(Removed(label, picture, own.apply_to))
         evidence: Evidence = {"trigger-costs": costs.tolist(), "suspects": suspects}
         return Repair(snapshot(classifier.model), evidence, removed)
+
+    def _ahead(self, round: Round) -> Model:
+        """Return the loaded model with its step from the last global one lengthened.
+
+        That one was purified, so what is taught again stands out from ordinary features.
+        """
+        weights, keys = round.bench.classifier.weights, round.bench.parameter_keys
+        start = {key: round.model[key].to(weights[key].device) for key in keys}
+        return self._engine.model(rescale(weights, start, self.extrapolation, keys))
+
+    def _with_rectangles(self, round: Round, model: Model, found: TriggerSamples) -> TriggerSamples:
+        """Earlier rectangles stay for a while, since attackers are not in every round."""
+        if not self.rectangle_share:
+            return found
+        images, known = self._clean.sample(_RECTANGLE_IMAGES).images, self._rectangles
+        new = find_rectangles(model, self._engine.model(round.model), images, known)
+        faded = new + replace(known, scores=_FORGETTING * known.scores) if known else new
+        self._rectangles, count = faded.best(_RECTANGLES), len(found.labels)
+        plain, classifier = math.ceil(self.rectangle_share * count), round.bench.classifier
+        drawn = (new + self._rectangles).draw(plain, classifier.shape, classifier.device)
+        return TriggerSamples.join([drawn, found.draw(count - plain)])
 
     def _choose(self, costs: Sequence[float]) -> list[int]:
         """Return the cheapest label, and those that have lately undercut all others the most.
@@ -129,23 +161,28 @@ class FLSAD(Defense):
         ranked = sorted(self._lowest, key=self._lowest.__getitem__)
         return list(dict.fromkeys([cheapest, *ranked]))[: self.suspects]
 
-    def _survey(self, classifier: Classifier) -> tuple[Tensor, TriggerSamples]:
+    def _survey(self, classifier: Classifier, model: Model) -> tuple[Tensor, TriggerSamples]:
         """Train only the top stair, of every label."""
         groups = torch.arange(classifier.classes).split(_LABELS_A_SURVEY)
         top, steps = [max(self.thresholds)], self.survey_steps
-        results = [self._recover(classifier, group.tolist(), top, steps) for group in groups]
+        results = [self._recover(classifier, model, group.tolist(), top, steps) for group in groups]
         costs, found = zip(*results, strict=True)
         return torch.cat(costs), TriggerSamples.join(found)
 
     def _recover(
-        self, classifier: Classifier, labels: list[int], thresholds: Sequence[float], steps: int
+        self,
+        classifier: Classifier,
+        model: Model,
+        labels: list[int],
+        thresholds: Sequence[float],
+        steps: int,
     ) -> tuple[Tensor, TriggerSamples]:
         """Return each label's cost, as the geometric mean over the grains, and its triggers.
 
         The generators are new. Those of an earlier model would keep to what that was taught to
         ignore, and miss what the nodes have taught since.
         """
-        model, costs, found = self._engine.model(classifier.weights), [], []
+        costs, found = [], []
         for grain in self.grains:
             price = self.size_weight / grain**1.5  # coarse triggers stand for large ones
             generators = TriggerGenerators(

@@ -74,7 +74,7 @@ class SuDA(Defense):
     """Stop a label after this many steps without a smaller trigger."""
     goal: Fraction = 0.75
     """The share of images that a trigger must send to its label. The paper's is 0.98."""
-    test: Literal["carry-over", "size"] = "size"
+    test: Literal["carry-over", "size"] = "carry-over"
     """What marks a trigger: that it does not act on the global model, or the paper's small size."""
     novelty: PositiveFloat = 0.55
     """Under `carry-over`, reject a model if a label's falls this far short of the usual."""

@@ -1,11 +1,11 @@
 extends: standard
 description: SuDA on three seeds that were not used in tuning.
 columns: [MA, ASR, attackers rejected, honest rejected]
-seeds: [5, 6, 7]
+seeds: [8, 9, 10]
 settings: {defense: suda, attackers: 12}
 grid:
   case:
-    poison: {attack: poison, defense-options: {test: carry-over}}
-    replacement: {attack: replacement, defense-options: {test: carry-over}}
-    replacement-by-size: {attack: replacement}
-    replacement-unfiltered: {attack: replacement, defense-options: {test: carry-over, accuracy-filter: false}}
+    poison: {attack: poison}
+    replacement: {attack: replacement}
+    poison-by-size: {attack: poison, defense-options: {test: size}}
+    replacement-unfiltered: {attack: replacement, defense-options: {accuracy-filter: false}}

@@ -21,4 +21,4 @@ grid:
     suda: {defense: suda}
     flsad: {defense: flsad}
     sepal: {defense: sepal}
-    suda-against-poison: {defense: suda, attack: poison, defense-options: {test: carry-over}}
+    suda-against-poison: {defense: suda, attack: poison}
