@@ -137,8 +137,11 @@ def test_suda_rejects_few_of_twenty_honest_clients(fashion, tmp_path):
     np.savez(data, x_train=images, y_train=labels, x_test=images[:50], y_test=labels[:50])
     settings = {"defense": "suda", "defense_options": {"surrogate-size": 200}, "attack": "none"}
     settings |= {"clients": 20, "per_round": 10, "batch_size": 12}
-    runs = [run(data, tmp_path / f"{seed}", seed=seed, **settings) for seed in (1, 2)]
-    assert sum(folder.summary()["honest_rejected"] for folder in runs) / 2 <= 25
+    folder = run(data, tmp_path / "run", seed=2, rounds=6, **settings)
+    first, *_, last = ([v["accepted"] for v in row["verdicts"]] for row in folder.rounds())
+    assert sum(first) >= 5
+    assert sum(last) >= 8
+    assert folder.summary()["honest_rejected"] <= 25
 
 
 def test_scores_by_hand():

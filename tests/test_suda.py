@@ -139,7 +139,7 @@ def test_only_the_test_of_sizes_rejects_a_model_that_favours_a_class(test, accep
 
 @pytest.mark.parametrize("kind", [SuDA, SuDAEfficient])
 def test_the_other_models_stand_in_for_an_untrained_global_one(kind):
-    defense = kind(source="noise", surrogate_size=200, test="carry-over")
+    defense = kind(source="noise", surrogate_size=200)
     strategy, matcher = defended_matchers(defense)
     untrained = {key: 1e-3 * torch.randn_like(value) for key, value in matcher().items()}
     replies = {node: content(matcher(7 if node == 3 else None)) for node in (1, 2, 3)}

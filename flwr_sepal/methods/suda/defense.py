@@ -180,15 +180,19 @@ class SuDA(Defense):
             return [self._by_size(each.triggers) for each in found]
         shares = torch.cat([each.shares([start], images) for each in found])
         if _trained(shares):
-            scores = list(against_global(shares))
-        elif len(found) > 1:
-            scores = [
-                against_peers(each.shares([o.model for o in found if o is not each], images))
-                for each in found
-            ]
-        else:
+            pairs = zip(found, against_global(shares), strict=True)
+            return [_by_novelty(each.triggers, scores, self.novelty) for each, scores in pairs]
+        if len(found) == 1:
             return [self._by_size(found[0].triggers)]
-        return [self._by_novelty(e.triggers, s) for e, s in zip(found, scores, strict=True)]
+        peers = ([other.model for other in found if other is not each] for each in found)
+        scored = [
+            (each.triggers, against_peers(each.shares(others, images)))
+            for each, others in zip(found, peers, strict=True)
+        ]
+        # Models from a random start have little in common. Were all rejected, it would stay random.
+        highest = sorted(_by_novelty(*each, self.novelty).score or 0 for each in scored)
+        bar = max(self.novelty, highest[(len(highest) - 1) // 2])
+        return [_by_novelty(*each, bar) for each in scored]
 
     def _by_size(self, triggers: MaskTriggers) -> Verdict:
         label = int(triggers.sizes.argmin())
@@ -197,12 +201,14 @@ class SuDA(Defense):
             return Verdict(False, "undecided: trigger sizes are equal or not numbers")
         return _verdict(triggers, label, index, self.threshold, "abnormally small", {})
 
-    def _by_novelty(self, triggers: MaskTriggers, scores: Tensor) -> Verdict:
-        if scores.isnan().all():
-            return Verdict(False, "undecided: no trigger acts on any other model")
-        scores = scores.nan_to_num(0)
-        label, evidence = int(scores.argmax()), {"novelties": scores.tolist()}
-        return _verdict(triggers, label, float(scores[label]), self.novelty, "new", evidence)
+
+def _by_novelty(triggers: MaskTriggers, scores: Tensor, bar: float) -> Verdict:
+    """A trigger larger than most of the model's is no shortcut, however new it is."""
+    if scores.isnan().all():
+        return Verdict(False, "undecided: no trigger acts on any other model")
+    scores = scores.nan_to_num(0) * (triggers.sizes <= triggers.sizes.median())
+    label, evidence = int(scores.argmax()), {"novelties": scores.tolist()}
+    return _verdict(triggers, label, float(scores[label]), bar, "new", evidence)
 
 
 def _trained(shares: Tensor) -> bool:
