@@ -27,20 +27,28 @@ _METHODS = [f"flwr_sepal.methods.{name}.defense" for name in ("sepal", "suda", "
 
 @app.command()
 def paper_row(
-    data: Path, rounds: int = 60, seconds: float | None = None, out: Path = Path("runs/sweeps")
+    data: Path,
+    model: str = "resnet18",
+    rounds: int = 60,
+    jobs: int = 6,
+    seconds: float | None = None,
+    out: Path = Path("runs/sweeps"),
 ) -> None:
-    """Run the sweep suda-table-1-short, all at once. Cut short by `seconds`, it resumes."""
+    """Run the sweep suda-table-1-short. Cut short by `seconds`, it resumes."""
     code = stamp("server_app.app", "client_app.app", *_METHODS)
-    changes = {"dataset": str(data / "cifar10.npz"), "rounds": rounds}
+    changes = {"dataset": str(data / "cifar10.npz"), "model": model, "rounds": rounds}
     plan = Plan.of(Sweep.load("suda-table-1-short", changes))
-    plan.run(out, typer.echo, jobs=len(plan.cells), in_process=True, seconds=seconds)
+    plan.run(out, typer.echo, jobs=jobs, in_process=True, seconds=seconds)
     runs, stored = {}, RunStore(out / "runs")
     for cell, settings in plan.cells:
         folder = stored.folder_for(settings)
         if summary := folder.summary():
             figures = {key: value for key, value in summary.items() if isinstance(value, float)}
             runs[cell.labels["case"]] = figures | {"mask_sizes": _mask_sizes(folder.rounds())}
-    store("paper-row", {**code, "hardware": hardware(), "rounds": rounds, "runs": runs})
+    store(
+        "paper-row",
+        {**code, "hardware": hardware(), "model": model, "rounds": rounds, "runs": runs},
+    )
 
 
 def _mask_sizes(rows: list[Row]) -> dict[str, list[float]]:

@@ -16,6 +16,7 @@ from flwr_sepal.methods.flsad.generators import (
     mutual_information,
     staircase_loss,
 )
+from flwr_sepal.methods.flsad.rectangles import find_rectangles
 from flwr_sepal.methods.flsad.samples import TriggerSamples
 from flwr_sepal.models import MODELS, cnn
 from flwr_sepal.nn.classifier import Classifier
@@ -143,6 +144,29 @@ def test_recovery_removes_a_backdoor_that_fine_tuning_leaves(fashion):
     assert success < 0.1
     assert accuracy > 0.7
     assert purified(FLSAD(recovery=False, attention_weight=0))[0] > 0.5
+
+
+def test_the_rectangle_that_a_round_has_taught_is_found_with_its_edges():
+    """The old model already favours class 0 for a bright last row. The new one also favours
+    class 2 for a red block, and less so for whatever is red around it."""
+    torch.manual_seed(0)
+    block = torch.zeros(12, 16)
+    block[2:8, 9:16] = 1
+
+    def old(images):
+        return 50 * images[:, :, -1].mean((1, 2))[:, None] * torch.eye(3)[0]
+
+    def new(images):
+        red = (images[:, 0] - images[:, 1:].mean(1)).relu() * (2 * block - 1)
+        return old(images) + red.sum((1, 2))[:, None] * torch.eye(3)[2]
+
+    images, known = torch.full((2, 3, 12, 16), 0.5), None
+    for _ in range(3):
+        known = find_rectangles(new, old, images, known).best(1)
+    drawn = known.draw(51, (3, 12, 16), torch.device("cpu"))
+    assert drawn.labels.unique().tolist() == [2]
+    assert torch.equal(drawn.masks.median(0).values[0], block)
+    assert drawn.patterns.mean((0, 2, 3)).round().tolist() == [1, 0, 0]
 
 
 def test_a_plain_model_with_non_square_input_works():

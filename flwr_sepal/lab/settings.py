@@ -36,7 +36,7 @@ class Settings(Options):
     image_size: Annotated[int, Field(ge=4, le=256)] | Auto = "auto"
     """Resizes the images of a folder to this side. Auto is their median height and width."""
     model: str = "cnn"
-    """`cnn`, `lenet`, `resnet10`, `resnet18`, `resnet34`, `vgg9`, `vgg19`, or
+    """`cnn`, `lenet`, `resnet8`, `resnet10`, `resnet18`, `resnet34`, `vgg9`, `vgg19`, or
     [`module:factory`](own-data.md#models)."""
     initial_model: str = ""
     """A run folder or a file of weights to start from. Empty starts from the model's own."""
