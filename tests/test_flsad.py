@@ -158,7 +158,7 @@ def test_the_rectangle_that_a_round_has_taught_is_found_with_its_edges():
 
     def new(images):
         red = (images[:, 0] - images[:, 1:].mean(1)).relu() * (2 * block - 1)
-        return old(images) + red.sum((1, 2))[:, None] * torch.eye(3)[2]
+        return old(images) + red.sum((1, 2)).relu()[:, None] * torch.eye(3)[2]
 
     images, known = torch.full((2, 3, 12, 16), 0.5), None
     for _ in range(3):
