@@ -7,5 +7,4 @@ grid:
   case:
     poison: {attack: poison}
     replacement: {attack: replacement}
-    poison-by-size: {attack: poison, defense-options: {test: size}}
     replacement-unfiltered: {attack: replacement, defense-options: {accuracy-filter: false}}
