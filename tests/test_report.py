@@ -47,7 +47,7 @@ def rewrite_verdicts(folder, **changes):
 def test_a_run_writes_every_section_and_the_command_rebuilds_the_same_page(both, copy):
     shown = headings(both.report_path)
     assert [h[: len(start)] for h, start in zip(shown, SECTIONS, strict=True)] == SECTIONS
-    assert {"real", "surrogate", "triggered", "Anomaly index of each update"} <= set(
+    assert {"real", "surrogate", "triggered", "Novelty of each update"} <= set(
         plotted_text(both.report_path)
     )
     copy.report_path.unlink()
