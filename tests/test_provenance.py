@@ -41,6 +41,7 @@ def as_if_edited(file):
     [
         ("strategies/krum.py", {"krum"}),
         (inspect.getsourcefile(flwr_sepal.Sepal), {"sepal"}),
+        ("flwr_sepal/defense/standing.py", {"sepal"}),
         ("flwr_sepal/methods/suda/masks.py", {"suda"}),
         ("attacks/a3fl.py", {"suda"}),
         ("attacks/triggers.py", set(RUNS)),
@@ -54,6 +55,7 @@ def as_if_edited(file):
         ("flwr_sepal/report/pages.py", set()),
         ("flwr_sepal/lab/sweeps/runner.py", set()),
         ("flwr_sepal/cli.py", set()),
+        ("flwr_sepal/lab/provenance.py", set()),
     ],
     ids=lambda value: Path(value).name if isinstance(value, str) else "",
 )

@@ -16,8 +16,15 @@ from flwr_sepal.store.data_key import data_key
 
 _TABLES = ("attacks", "strategies", "flwr_sepal.attacks", "flwr_sepal.strategies")
 """They only choose, and the choice counts by itself."""
-_NOT_SHARED = ("flwr_sepal.methods.sepal", "flwr_sepal.methods.sepal.*", "flwr_sepal.lab.evidence")
-"""Every run imports the default defense, and the report's exhibits. Neither decides its result."""
+_NOT_SHARED = (
+    "flwr_sepal.methods.sepal",
+    "flwr_sepal.methods.sepal.*",
+    "flwr_sepal.defense.bounds",
+    "flwr_sepal.lab.evidence",
+    __name__,
+)
+"""Every run imports the default defense, its bounds, the report's exhibits and these keys. They
+decide a result only for a defense that imports them itself."""
 
 
 class Provenance:
