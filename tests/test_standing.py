@@ -124,3 +124,16 @@ def test_a_node_that_eases_off_after_its_own_long_push_does_not_climb(pushed):
     along = torch.tensor([1.0, 0.0])
     earlier = Conduct(along, torch.zeros(2), 9.0, pushed=pushed)
     assert earlier.after(Conduct(along, 2 * along, 0.1), True).response == pytest.approx(-1)
+
+
+@pytest.mark.parametrize(("balance", "kept"), [(0.0, 0.0), (1.0, 1.0)])
+def test_a_reversed_balance_is_remembered_until_a_sound_one_follows(balance, kept):
+    earlier = replace(seen(0.0), balance=-1.0, evidence=-15.0)
+    most = earlier.after(replace(seen(0.0), balance=balance), False)
+    assert weights([most] * 3 + [replace(seen(0.0), balance=1.0)]) == [kept] * 3 + [1.0]
+
+
+@pytest.mark.parametrize(("response", "kept"), [(0.3, 1.0), (None, 0.0)])
+def test_a_minority_keeps_its_weight_while_the_believed_side_climbs(response, kept):
+    most, rest = seen(response=response, evidence=6), seen(evidence=-6)
+    assert weights([most] * 6 + [rest] * 4)[-1] == kept

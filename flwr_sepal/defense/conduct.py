@@ -47,6 +47,7 @@ class Conduct:
     resists: bool = False
     """Whether it holds the other class of two. Such a node opposes the rest as a reversed one does.
     But it pushed harder when the model moved against it, and has kept its direction since."""
+    earlier_imbalance: float = 0.0
 
     def after(self, latest: Self, two_classes: bool) -> Self:
         """The node's own part of the step is left out, since its noise would look like a restoring
@@ -66,12 +67,18 @@ class Conduct:
             climb=climb,
             evidence=self.evidence,
             resists=resists,
+            earlier_imbalance=self.imbalance,
         )
 
     @property
     def signs(self) -> tuple[float, ...]:
         """What a reversal negates. The first is the vote that every node has."""
         return 1.0, self.sharpening, self.skew, self.balance, self.response or 0.0
+
+    @property
+    def imbalance(self) -> float:
+        """From 0 to 1, how reversed its balance has lately been. Long steps show no balance."""
+        return max(0, -self.balance, _FADING * self.earlier_imbalance - max(0, self.balance))
 
     @property
     def climbs(self) -> bool:

@@ -26,6 +26,8 @@ _PRIOR, _NAMED, _SUREST = 1.2, -8.0, 15.0  # log-odds
 _FADING, _PASSES = 0.8, 3
 _LEAST_VARIANCE, _LEAST_WEIGHT = 0.05**2, 0.01
 _SLIGHT = 0.03  # a cosine
+_RESPONSE, _FEW = 4, 8  # a column, and a count of its values that shows little
+_DOUBT = 60.0  # log-odds for a unit of the believed side's mean response
 
 
 @dataclass(frozen=True)
@@ -87,10 +89,12 @@ def standings(
         evidence = own + (values * usual / variance).asinh() @ _WEIGHTS[two_classes]
     evidence = evidence.clamp(-_SUREST, _SUREST)
     bar = min(-_PRIOR, median_high([*evidence.tolist(), *absent]))
+    if not two_classes:  # there an honest majority climbs by turns
+        bar -= _DOUBT * max(0, _mean_response(moments_after(earlier, moments.unbind())) - _SLIGHT)
     found = {}
     for row, (node, conduct) in enumerate(conducts.items()):
         # The others cannot affect a balance, so against that a node needs no shelter.
-        margin = float(evidence[row]) - bar + (bar + _PRIOR) * max(0, -conduct.balance)
+        margin = float(evidence[row]) - bar + (bar + _PRIOR) * conduct.imbalance
         sharpens = conduct.sharpening > _SLIGHT
         trains = values[row, -1] > CLEAR or (sharpens and conduct.restores)
         found[node] = Standing(
@@ -101,6 +105,12 @@ def standings(
             reversed=margin < _NAMED and conduct.climb > 2 * DOUBTED and not sharpens,
         )
     return found
+
+
+def _mean_response(moments: Tensor) -> float:
+    """While this shows that the believed side climbs, it may be the wrong one."""
+    count, total, _ = moments[:, _RESPONSE].tolist()
+    return float(total / (count + _FEW))
 
 
 def _agreements(cosines: Tensor, beliefs: Tensor) -> Tensor:
