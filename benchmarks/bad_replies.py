@@ -18,7 +18,7 @@ from benchmarks.population.federation import Federation
 from benchmarks.store import is_current, marked_table, recall, stamp, store
 from flwr_sepal.defense.bounds import BoundedDefense
 
-_PART, _FEDERATIONS = "bad-replies-6", 24
+_PART, _FEDERATIONS = "bad-replies-7", 24
 _CASES = {  # the saboteurs' share of the nodes, and what they do
     "none": (0.0, Sabotage()),
     "40% reverse their update": (0.4, Sabotage(kind="reverse", strength=1)),

@@ -137,3 +137,8 @@ def test_a_reversed_balance_is_remembered_until_a_sound_one_follows(balance, kep
 def test_a_minority_keeps_its_weight_while_the_believed_side_climbs(response, kept):
     most, rest = seen(response=response, evidence=6), seen(evidence=-6)
     assert weights([most] * 6 + [rest] * 4)[-1] == kept
+
+
+def test_with_two_classes_a_majority_that_climbs_as_it_sharpens_is_believed():
+    honest, reverser = seen(0.5, response=0.3), seen(-0.5, response=-0.3)
+    assert weights([honest] * 3 + [reverser] * 2, two_classes=True)[:3] == [1, 1, 1]

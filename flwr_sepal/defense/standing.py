@@ -26,7 +26,8 @@ _PRIOR, _NAMED, _SUREST = 1.2, -8.0, 15.0  # log-odds
 _FADING, _PASSES = 0.8, 3
 _LEAST_VARIANCE, _LEAST_WEIGHT = 0.05**2, 0.01
 _SLIGHT = 0.03  # a cosine
-_RESPONSE, _FEW = 4, 8  # a column, and a count of its values that shows little
+_SHARPENING, _RESPONSE = 1, 4  # columns
+_FEW = 8  # responses, which show little
 _DOUBT = 60.0  # log-odds for a unit of the believed side's mean response
 
 
@@ -78,7 +79,10 @@ def standings(
     known[:, -2] = torch.tensor([each.response is not None for each in present])
     directions = torch.stack([each.direction for each in present])
     cosines = directions @ directions.T
-    evidence = own = signs @ _EXPECTED + _FADING * torch.tensor([c.evidence for c in present])
+    expected = _EXPECTED.clone()
+    if two_classes:  # no skew is there to outweigh a misleading response
+        expected[_RESPONSE] *= 1 - _concavity(signs)
+    evidence = own = signs @ expected + _FADING * torch.tensor([c.evidence for c in present])
     for _ in range(_PASSES):
         beliefs = torch.tanh((evidence + _PRIOR) / 2)
         values = torch.cat([signs, _agreements(cosines, beliefs)[:, None]], 1)
@@ -105,6 +109,13 @@ def standings(
             reversed=margin < _NAMED and conduct.climb > 2 * DOUBTED and not sharpens,
         )
     return found
+
+
+def _concavity(signs: Tensor) -> float:
+    """From 0 to 1, how far the nodes that sharpen are those that climb, as honest ones do while a
+    new network leaves its saddle. A reversal negates both signs, so it leaves this as it is."""
+    products = signs[:, _SHARPENING] * signs[:, _RESPONSE]
+    return max(0, float(products.sum() / products.abs().sum().clamp_min(1e-9)))
 
 
 def _mean_response(moments: Tensor) -> float:
