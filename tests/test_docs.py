@@ -20,7 +20,7 @@ from flwr_sepal.cli import app
 from flwr_sepal.flower.local import LocalGrid
 from flwr_sepal.lab import check
 from flwr_sepal.lab.app import copy_app
-from flwr_sepal.lab.config_files import read_experiment
+from flwr_sepal.lab.config_files import parse_pairs, read_experiment
 from flwr_sepal.lab.sweeps.plan import Sweep
 from flwr_sepal.models import cnn
 from flwr_sepal.store.folder import RunFolder
@@ -118,3 +118,13 @@ def test_a_new_built_in_is_one_file_and_one_line(tiny_data, tmp_path):
     subprocess.run(local, input=json.dumps(values).encode(), cwd=checkout, check=True)
     reasons = [verdict["reason"] for verdict in RunFolder(tmp_path / "run").rounds()[0]["verdicts"]]
     assert reasons.count("too long") == 1
+
+
+@pytest.mark.parametrize("defense", ["suda", "flsad"])
+def test_each_option_that_restores_a_paper_is_accepted(defense):
+    text = next(page for page in PAGES if page.name == "defenses.md").read_text("utf-8")
+    section = re.search(rf"^## {defense}\n.*?^## ", text, re.I | re.M | re.S)[0]
+    pairs = re.findall(r"`(?:defense-options\.)?([a-z-]+=[\w.]+)`", section)
+    assert pairs
+    for pair in pairs:
+        check({"defense": defense, "defense-options": parse_pairs([pair])}, with_data=False)

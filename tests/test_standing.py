@@ -141,4 +141,5 @@ def test_a_minority_keeps_its_weight_while_the_believed_side_climbs(response, ke
 
 def test_with_two_classes_a_majority_that_climbs_as_it_sharpens_is_believed():
     honest, reverser = seen(0.5, response=0.3), seen(-0.5, response=-0.3)
-    assert weights([honest] * 3 + [reverser] * 2, two_classes=True)[:3] == [1, 1, 1]
+    found = standings(dict(enumerate([honest] * 3 + [reverser] * 2)), [], None, True)
+    assert [each.evidence > 0 for each in found.values()] == [True] * 3 + [False] * 2

@@ -54,7 +54,7 @@ class FLSAD(Defense):
     """The price of one pixel of mask at grain 1, which keeps recovered triggers small."""
     extrapolation: Annotated[float, Field(ge=1)] = 3.0
     """Recover triggers with the round's step this many times as long. The paper's is 1."""
-    rectangle_share: Fraction = 0.3
+    rectangle_share: Annotated[float, Field(ge=0, le=1)] = 0.3
     """The part of the unlearned triggers that are plain rectangles. The paper's is 0."""
     survey_steps: PositiveInt = 20
     """Generator steps for every label, each round."""
@@ -142,10 +142,11 @@ class FLSAD(Defense):
             return found
         images, known = self._clean.sample(_RECTANGLE_IMAGES).images, self._rectangles
         new = find_rectangles(model, self._engine.model(round.model), images, known)
-        faded = new + replace(known, scores=_FORGETTING * known.scores) if known else new
-        self._rectangles, count = faded.best(_RECTANGLES), len(found.labels)
+        faded = [replace(known, scores=_FORGETTING * known.scores)] if known else []
+        self._rectangles = Rectangles.join([new, *faded]).best(_RECTANGLES)
+        count, pool = len(found.labels), Rectangles.join([new, self._rectangles])
         plain, classifier = math.ceil(self.rectangle_share * count), round.bench.classifier
-        drawn = (new + self._rectangles).draw(plain, classifier.shape, classifier.device)
+        drawn = pool.draw(plain, classifier.shape, classifier.device)
         return TriggerSamples.join([drawn, found.draw(count - plain)])
 
     def _choose(self, costs: Sequence[float]) -> list[int]:

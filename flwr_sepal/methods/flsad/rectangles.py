@@ -10,7 +10,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from flwr_sepal.methods.flsad.samples import TriggerSamples
+from flwr_sepal.methods.flsad.samples import Rows, TriggerSamples
 from flwr_sepal.nn.engine import Model
 from flwr_sepal.nn.images import Shape, stamp
 from flwr_sepal.triggers.search import centred_logits
@@ -22,7 +22,7 @@ _AREA_POWER, _JITTER = 0.15, 0.06
 
 
 @dataclass(frozen=True)
-class Rectangles:
+class Rectangles(Rows):
     """Each row of `values` is top, bottom, left, right and a colour, all in 0..1."""
 
     values: Tensor
@@ -34,14 +34,6 @@ class Rectangles:
         order = self.scores.argsort(descending=True)
         firsts = {label: row for row, label in reversed([*enumerate(self.labels[order].tolist())])}
         return self[order[sorted(firsts.values())[:count]]]
-
-    def __getitem__(self, rows: Tensor) -> Self:
-        return type(self)(self.values[rows], self.labels[rows], self.scores[rows])
-
-    def __add__(self, other: Self) -> Self:
-        return type(self)(
-            *map(torch.cat, zip(vars(self).values(), vars(other).values(), strict=True))
-        )
 
     def draw(self, count: int, shape: Shape, device: torch.device) -> TriggerSamples:
         """Pick some at random, mostly the highest scoring ones. A search misses by a pixel or two,
@@ -70,10 +62,11 @@ def find_rectangles(new: Model, old: Model, images: Tensor, known: Rectangles | 
     bare = growth(images[None])
     found = scored(_random(_FIRST, shape[0])).best(_STARTS)
     # Each line of descent goes on by itself, so a known near miss does not crowd out a new start.
-    found = found + scored(known.values) if known else found
+    found = Rectangles.join([found, scored(known.values)]) if known else found
     lines = torch.arange(len(found.labels))
     for spread in torch.logspace(-0.8, -1.4, _GENERATIONS):
-        family = found + scored(_varied(found.values.repeat(_CHILDREN, 1), float(spread)))
+        children = scored(_varied(found.values.repeat(_CHILDREN, 1), float(spread)))
+        family = Rectangles.join([found, children])
         found = family[family.scores.view(-1, len(lines)).argmax(0) * len(lines) + lines]
     return found
 

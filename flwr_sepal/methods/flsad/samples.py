@@ -10,20 +10,24 @@ from torch import Tensor
 from flwr_sepal.nn.images import stamp
 
 
-@dataclass(frozen=True)
-class TriggerSamples:
-    """One trigger a row, with the label that it leads to."""
-
-    labels: Tensor
-    masks: Tensor
-    patterns: Tensor
+class Rows:
+    """The base of a dataclass of tensors that have a row for each item."""
 
     @classmethod
     def join(cls, parts: Sequence[Self]) -> Self:
         return cls(*map(torch.cat, zip(*(vars(part).values() for part in parts), strict=True)))
 
     def __getitem__(self, rows: Tensor | slice) -> Self:
-        return type(self)(self.labels[rows], self.masks[rows], self.patterns[rows])
+        return type(self)(*(each[rows] for each in vars(self).values()))
+
+
+@dataclass(frozen=True)
+class TriggerSamples(Rows):
+    """One trigger a row, with the label that it leads to."""
+
+    labels: Tensor
+    masks: Tensor
+    patterns: Tensor
 
     def leading_to(self, labels: Sequence[int]) -> Self:
         return self[torch.isin(self.labels, self.labels.new_tensor(labels))]

@@ -8,3 +8,11 @@ grid:
     no-sa: {defense: flsad, defense-options: {attention-weight: 0}}
     fine-tuning: {defense: flsad, defense-options: {recovery: false, attention-weight: 0}}
     flsad: {defense: flsad}
+    once:
+      defense: flsad
+      attack-end: 25
+      defense-options: &once
+        {every: 26, cycles: 1, survey-steps: 100, recovery-steps: 620, distillation-steps: 500,
+         extrapolation: 1, rectangle-share: 0, amplification: 1, pull-weight: 0}
+    once-no-sa: {defense: flsad, attack-end: 25, defense-options: {<<: *once, attention-weight: 0}}
+    once-no-rt: {defense: flsad, attack-end: 25, defense-options: {<<: *once, recovery: false}}

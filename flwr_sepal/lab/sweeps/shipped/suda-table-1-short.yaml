@@ -12,7 +12,7 @@ settings:
   batch-size: 128
   learning-rate: 0.01
   attack: replacement
-  attackers: 4
+  attackers: 12
   progress-size: 500
 grid:
   case:
@@ -21,4 +21,4 @@ grid:
     suda: {defense: suda}
     flsad: {defense: flsad}
     sepal: {defense: sepal}
-    suda-against-poison: {defense: suda, attack: poison}
+    suda-unfiltered: {defense: suda, defense-options: {accuracy-filter: false}}
