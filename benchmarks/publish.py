@@ -12,7 +12,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from benchmarks import bad_replies, sweep_tables, tables
+from benchmarks import bad_replies, full_size, paper_row, sweep_tables, tables
 from benchmarks.population import tables as population
 from flwr_sepal import Attack
 from flwr_sepal.lab.registry import Catalog, NameTable
@@ -58,12 +58,15 @@ TABLES: dict[str, Callable[[], str]] = {
     "suda-seeds": lambda: sweep_tables.whole("suda-seeds"),
     "flsad-seeds": sweep_tables.flsad_seeds,
     "converged": lambda: sweep_tables.whole("converged"),
+    "paper-row": paper_row.table,
+    "paper-masks": paper_row.masks_table,
     "baselines-clean": lambda: sweep_tables.whole("baselines-clean"),
     "flsad-ablation": lambda: sweep_tables.whole("flsad-ablation-small"),
     "scan-outside": lambda: tables.repairs("outside"),
     "scan-backdoored": lambda: tables.repairs("backdoored", "run"),
     "scan-clean": tables.false_alarms,
     "speed": tables.speed,
+    "speed-full-size": full_size.table,
     "speed-baselines": lambda: tables.seconds("baselines", "defense"),
     "speed-waits": lambda: tables.seconds("waits", "wait"),
     "settings": lambda: _options_table(_option_rows(Settings())),

@@ -148,6 +148,7 @@ def test_the_peak_of_memory_includes_the_replies(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_gpu_command_needs_no_ray():
-    code = "import sys; sys.modules['ray'] = None; import benchmarks.gpu, benchmarks.searching"
+def test_the_gpu_commands_need_no_ray():
+    code = "import sys; sys.modules['ray'] = None; "
+    code += "from benchmarks import full_size, paper_row, searching"
     assert subprocess.run([sys.executable, "-c", code], cwd=ROOT).returncode == 0
