@@ -1,7 +1,6 @@
 """The default defense in small federations."""
 
 import copy
-from unittest import mock
 
 import pytest
 import torch
@@ -14,7 +13,7 @@ from flwr_sepal.defense.bounds import BoundedDefense
 from flwr_sepal.flower.arrays import to_record
 from flwr_sepal.inspection.scan import Finding
 from flwr_sepal.inspection.subject import Subject
-from flwr_sepal.methods.sepal import audit, budget, scorer, suspicion
+from flwr_sepal.methods.sepal import audit, scorer
 from flwr_sepal.methods.sepal.audit import Accusations, Audit, Sighting
 from flwr_sepal.models import cnn
 from flwr_sepal.nn.classifier import Classifier
@@ -115,15 +114,6 @@ def test_suspicion_alone_changes_nothing(plain, monkeypatch):
     for _ in range(3):
         assert (watched.play(1), bounded.play(1)) == ("saaaa", "aaaaa")
     torch.testing.assert_close(watched.weights, bounded.weights, rtol=0, atol=0)
-
-
-def test_a_large_models_searches_are_rationed_and_still_find_an_attacker(plain, monkeypatch):
-    monkeypatch.setattr(budget, "_FREE", 0)
-    monkeypatch.setattr(suspicion, "find", find := mock.Mock(wraps=suspicion.find))
-    sites = Sites(plain)
-    verdicts = [sites.play(1) for _ in range(10)]
-    assert find.call_count == 4  # 18% of 5 x 256 images at 2.3 passes each is 0.43 of a search
-    assert verdicts[-1] == "eaaaa"
 
 
 def test_honest_sites_are_all_accepted(plain):

@@ -7,14 +7,13 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from pydantic import PositiveFloat, PositiveInt, PrivateAttr
+from pydantic import PositiveInt, PrivateAttr
 
 from flwr_sepal.defense import ModelStatus, Removed, Repair, Round, Verdict, Workbench
 from flwr_sepal.defense.bounds import BoundedDefense
 from flwr_sepal.inspection.subject import Subject
 from flwr_sepal.methods.sepal import scorer, verdicts
 from flwr_sepal.methods.sepal.audit import MOST_IMAGES, Accusations, Audit
-from flwr_sepal.methods.sepal.budget import Budget, Costs
 from flwr_sepal.methods.sepal.cases import Case
 from flwr_sepal.methods.sepal.history import Entry, Profiles, entries_of
 from flwr_sepal.methods.sepal.migration import upgraded
@@ -49,8 +48,6 @@ class Sepal(BoundedDefense):
 
     searched: Fraction = 0.2
     """The share of a round's nodes that is searched for a new trigger, and at least two."""
-    effort: PositiveFloat = 0.18
-    """What new searches of a large model may compute, as a share of one epoch at the nodes."""
     probation: PositiveInt = 3
     """The most clean updates that an excluded node must send before it counts again."""
     remembered_rounds: PositiveInt = 10
@@ -68,15 +65,13 @@ class Sepal(BoundedDefense):
     unlearning: bool = True
     """Purify a global model in which the audit finds a backdoor."""
 
-    rebuilt = ("_engine", "_costs", "_clean", "_size", "_profiles")
+    rebuilt = ("_engine", "_clean", "_size", "_profiles")
     _engine: Engine = PrivateAttr()
-    _costs: Costs = PrivateAttr()
     _clean: Examples | None = PrivateAttr(None)
     _size: int = PrivateAttr(0)
     _profiles: Profiles | None = PrivateAttr(None)
     _entries: list[Entry] = PrivateAttr(default_factory=list)
     _suspicions: Suspicions = PrivateAttr(default_factory=Suspicions)
-    _budget: Budget = PrivateAttr(default_factory=Budget)
     _cases: list[Case] = PrivateAttr(default_factory=list)
     _audit: Audit = PrivateAttr(default_factory=Audit)
     _known: list[int] = PrivateAttr(default_factory=list)
@@ -97,10 +92,10 @@ class Sepal(BoundedDefense):
         super().prepare(bench)
         weights = bench.classifier.weights
         self._size = sum(weights[key].numel() for key in bench.parameter_keys)
-        self._engine, self._costs = Engine(bench.classifier), Costs(bench.classifier)
+        self._engine = Engine(bench.classifier)
         self._clean = bench.clean_data if self.use_clean_data else None
         self._entries, self._suspicions, self._cases = [], Suspicions(), []
-        self._audit, self._budget, self._known, self._cleared = Audit(), Budget(), [], []
+        self._audit, self._known, self._cleared = Audit(), [], []
 
     def restore(self, state: Mapping[str, Any]) -> None:
         super().restore(upgraded(state, self._size))
@@ -163,8 +158,7 @@ class Sepal(BoundedDefense):
             if len(free) == len(profiles.entries)
             else Profiles(free, probing.classifier.device)
         )
-        ration = self._budget.grant(self._costs.allowed(round.updates, self.effort), searches)
-        measured = self._suspicions.update(probing, among, scorer.shipped(), searches, ration)
+        measured = self._suspicions.update(probing, among, scorer.shipped(), searches)
         return sorted(measured, key=lambda each: -each.evidence)
 
     def _confirmed(self, each: Suspicion) -> bool:

@@ -1,19 +1,16 @@
 """Leads that are followed from round to round, and which nodes to search next."""
 
-import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import torch
 
-from flwr_sepal.methods.sepal.budget import Ration
 from flwr_sepal.methods.sepal.history import Entry, Profiles
 from flwr_sepal.methods.sepal.leads import Lead, find, refine
 from flwr_sepal.methods.sepal.probing import Probing
 from flwr_sepal.methods.sepal.scorer import Scorer
 from flwr_sepal.triggers.candidates import BroadVeils, FaintVeils
 
-_log = logging.getLogger("flwr")
 _OVERSIZED = 0.5  # the share of its length that the bounds left
 _MOST_FOLLOWED = 16
 
@@ -37,9 +34,9 @@ class Suspicions:
     searched: dict[int, int] = field(default_factory=dict)
 
     def update(
-        self, probing: Probing, profiles: Profiles, scorer: Scorer, most: int, ration: Ration
+        self, probing: Probing, profiles: Profiles, scorer: Scorer, searches: int
     ) -> list[Suspicion]:
-        """Test up to `most` followed leads on the latest round, and search for new ones.
+        """Test the followed leads on the latest round, and search for new ones.
 
         Returns those that were measured. A lead whose nodes are all absent waits for them.
         """
@@ -49,8 +46,7 @@ class Suspicions:
             each
             for each in self.followed
             if present.intersection(each.lead.nodes) or each.evidence >= scorer.suspect
-        ][:most]
-        due = [each for each in due if ration.ample or each.evidence >= scorer.repeat]
+        ][:searches]
         waiting, measured = [each for each in self.followed if each not in due], []
         for old in due:
             lead = refine(probing, profiles, old.lead.trigger, old.lead.control)
@@ -61,7 +57,7 @@ class Suspicions:
                 measured.append(repeated if same else Suspicion(lead, score))
             else:
                 waiting.append(old)
-        leads = self._search(probing, profiles, latest, ration)
+        leads = self._search(probing, profiles, latest, searches)
         measured += [Suspicion(lead, scorer.score(lead.features)) for lead in leads]
         self.followed = []
         for each in sorted([*measured, *waiting], key=lambda each: -each.evidence):
@@ -73,16 +69,13 @@ class Suspicions:
         return measured
 
     def _search(
-        self, probing: Probing, profiles: Profiles, latest: Sequence[Entry], ration: Ration
+        self, probing: Probing, profiles: Profiles, latest: Sequence[Entry], count: int
     ) -> list[Lead]:
         """Take the nodes in turn, and the kinds of search. About one in four is reversed."""
         turn, queue = latest[0].round, [latest[index] for index in torch.randperm(len(latest))]
         queue.sort(key=lambda e: (e.shortened > _OVERSIZED, self.searched.get(e.node, 0)))
-        # With a search or none a round, the first place's kind alone would recur.
-        first, found = 0 if ration.ample else int(torch.randint(4, ())), []
-        for place, entry in enumerate(queue[: ration.searches], first):
-            if not ration.ample:
-                _log.info("Sepal, round %d: searching node %d for a trigger", turn, entry.node)
+        found = []
+        for place, entry in enumerate(queue[:count]):
             kind, reverse = (
                 (FaintVeils, BroadVeils)[(place + turn) % 2],
                 (place + 2 * turn) % 4 == 3,
