@@ -13,7 +13,7 @@ import typer
 from benchmarks.population.draws import PRETRAINED, draw
 from benchmarks.population.federation import Federation
 from benchmarks.population.pretrained import PRETRAINED_MODELS
-from benchmarks.store import hardware, is_current, marked_table, recall, stamp, store
+from benchmarks.store import hardware, stamp, store
 from flwr_sepal import Sepal
 
 
@@ -36,17 +36,6 @@ def main(
         typer.echo(f"{model}: {run}")
         run |= {**code, "hardware": hardware(), "sites": sites, "rounds": rounds}
         store(f"speed-full-size-{model}", run)
-
-
-def table() -> str:
-    rows = []
-    for model in PRETRAINED_MODELS:
-        if run := recall(f"speed-full-size-{model}"):
-            ours, theirs = run["defense_seconds"], run["training_seconds"]
-            cells = [model, str(run["sites"]), str(run["rounds"]), f"{ours:.0f}", f"{theirs:.0f}"]
-            rows.append(([*cells, f"{ours / theirs:.2f}"], is_current(run)))
-    header = ["model", "sites", "rounds", "server seconds", "training seconds", "ratio"]
-    return marked_table(header, rows)
 
 
 if __name__ == "__main__":

@@ -44,7 +44,11 @@ def main(
         for case, folder in folders.items()
         if (summary := folder.summary())
     }
-    masks = _mask_sizes(folders["suda-unfiltered"].rounds())
+    masks = {
+        f"{case}, {role}": sizes
+        for case, folder in folders.items()
+        for role, sizes in _mask_sizes(folder.rounds()).items()
+    }
     record = {**code, "hardware": hardware(), "runs": runs, "mask_sizes": masks}
     store("paper-row-small" if small else "paper-row", record)
 
@@ -72,10 +76,10 @@ def table() -> str:
 def masks_table() -> str:
     record = recall("paper-row-small")
     rows = [
-        ([role, *(f"{size:.0f}" for size in sizes)], is_current(record))
-        for role, sizes in record.get("mask_sizes", {}).items()
+        ([models, *(f"{size:.0f}" for size in sizes)], is_current(record))
+        for models, sizes in record.get("mask_sizes", {}).items()
     ]
-    return marked_table(["label", *map(str, range(10))], rows)
+    return marked_table(["models, by label", *map(str, range(10))], rows)
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from benchmarks import bad_replies, full_size, paper_row, sweep_tables, tables
+from benchmarks import bad_replies, paper_row, sweep_tables, tables
 from benchmarks.population import tables as population
 from flwr_sepal import Attack
 from flwr_sepal.lab.registry import Catalog, NameTable
@@ -66,7 +66,6 @@ TABLES: dict[str, Callable[[], str]] = {
     "scan-backdoored": lambda: tables.repairs("backdoored", "run"),
     "scan-clean": tables.false_alarms,
     "speed": tables.speed,
-    "speed-full-size": full_size.table,
     "speed-baselines": lambda: tables.seconds("baselines", "defense"),
     "speed-waits": lambda: tables.seconds("waits", "wait"),
     "settings": lambda: _options_table(_option_rows(Settings())),
